@@ -1,0 +1,1 @@
+"""oploom: a fast inference runtime for language models, written in Python."""

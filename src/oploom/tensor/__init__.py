@@ -1,0 +1,37 @@
+"""Tensors and their types: the layer beneath everything else."""
+
+from oploom.tensor.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    INT32,
+    INT64,
+    INTEGERS,
+    UINT8,
+    Array,
+    DType,
+    as_dtype,
+)
+from oploom.tensor.tensor import Layout, Tensor
+from oploom.tensor.types import Dim, Shape, Size, TensorType
+
+__all__ = [
+    "BFLOAT16",
+    "FLOAT16",
+    "FLOAT32",
+    "FLOATS",
+    "INT32",
+    "INT64",
+    "INTEGERS",
+    "UINT8",
+    "Array",
+    "DType",
+    "Dim",
+    "Layout",
+    "Shape",
+    "Size",
+    "Tensor",
+    "TensorType",
+    "as_dtype",
+]

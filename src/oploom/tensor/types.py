@@ -1,0 +1,66 @@
+"""What is known of a tensor before it has values."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from oploom.errors import TensorError
+from oploom.tensor.dtypes import DType
+
+
+@dataclass(frozen=True, slots=True)
+class Dim:
+    """A leading axis whose length, at most `limit`, is known only when a plan is called."""
+
+    name: str
+    limit: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+Size: TypeAlias = int | Dim
+# Entries are ints, except that the first may be a Dim.
+Shape: TypeAlias = tuple[Any, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """A shape and a dtype."""
+
+    shape: Shape
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        if any(type(size) is not int or size < 0 for size in self.fixed_shape):
+            raise TensorError(
+                f"{self.shape} is not a shape: sizes are integers of 0 or more, "
+                "and only the first may vary."
+            )
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(repr, self.shape))}]"
+
+    @property
+    def dim(self) -> Dim | None:
+        """The leading axis, if its length varies."""
+        return self.shape[0] if self.shape and isinstance(self.shape[0], Dim) else None
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """The axes whose length does not vary."""
+        return self.shape[1:] if self.dim else self.shape
+
+    @property
+    def max_shape(self) -> tuple[int, ...]:
+        return (self.dim.limit, *self.shape[1:]) if self.dim else self.shape
+
+    @property
+    def nbytes(self) -> int:
+        """The most bytes that a tensor of this type takes."""
+        return math.prod(self.max_shape) * self.dtype.itemsize
+
+    def with_shape(self, *shape: Size) -> TensorType:
+        return TensorType(shape, self.dtype)
