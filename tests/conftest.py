@@ -1,0 +1,19 @@
+"""Fixtures that every test may use."""
+
+import pytest
+from support.checkpoints import save_tiny_llama
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep the tests out of the user's own oploom cache."""
+    folder = tmp_path_factory.mktemp("oploom-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPLOOM_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The folder of a tiny float32 Llama. It is shared, so copy it before changing it."""
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny-llama"))
