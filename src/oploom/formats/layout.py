@@ -1,0 +1,73 @@
+"""The files of a checkpoint folder, and which of them hold the weights."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from oploom.errors import CheckpointError, UnsupportedModelError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is incomplete or not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not {type(content).__name__}.")
+    return content
+
+
+def check_listing(name: str, files: Collection[str]) -> None:
+    """Reject a folder or a repo whose file names already show that it cannot be loaded."""
+    if WEIGHTS not in files and WEIGHT_INDEX not in files:
+        suffixes = {Path(file).suffix for file in files}
+        if ".gguf" in suffixes:
+            raise gguf_unsupported(name)
+        if ".safetensors" not in suffixes and suffixes.intersection(PICKLE_SUFFIXES):
+            raise UnsupportedModelError(
+                f"{name} has only pickled weights, which can run code when they are read, so "
+                "oploom never opens them. Use a copy of the model in safetensors format."
+            )
+        raise CheckpointError(f"{name} has no weights: neither {WEIGHTS} nor {WEIGHT_INDEX}.")
+    if CONFIG not in files:
+        raise CheckpointError(f"{name} has no {CONFIG}, so its architecture is unknown.")
+
+
+def gguf_unsupported(name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{name} is a GGUF model, which is not supported yet. Use its safetensors original."
+    )
+
+
+def read_index(folder: Path) -> dict[str, set[str]]:
+    """The tensor names that the index promises, for each shard."""
+    path = folder / WEIGHT_INDEX
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{path} has no weight_map from tensor names to files.")
+    shards: dict[str, set[str]] = {}
+    for tensor, shard in weight_map.items():
+        if not isinstance(shard, str) or (shard not in shards and not _is_shard_name(shard)):
+            raise CheckpointError(
+                f"{path} puts {tensor} in {shard!r}, which is not the name of a .safetensors "
+                "file inside the checkpoint's folder."
+            )
+        shards.setdefault(shard, set()).add(tensor)
+    return dict(sorted(shards.items()))
+
+
+def _is_shard_name(name: str) -> bool:
+    path = PureWindowsPath(name)  # It splits at both kinds of slash, and knows drives.
+    is_inside = not path.anchor and ".." not in path.parts
+    return is_inside and name.isprintable() and path.suffix == ".safetensors"

@@ -1,0 +1,91 @@
+"""Encode a rendered conversation so that only the template can write special tokens.
+
+The conversation is rendered again with a mask over each character of the caller's that could
+begin a special token. The special tokens left in that text are the template's own.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken
+
+from oploom.errors import RequestError
+from oploom.text.messages import map_strings
+
+# Digits pass unchanged through filters such as trim, lower and tojson. The random part is octal,
+# so the leading 8 or 9 cannot recur in it and neighbouring digits cannot shift a match.
+_SECRET = f"{uuid.uuid4().int:o}"
+_MASK, _ALIAS = f"8{_SECRET}", f"9{_SECRET}"
+_MASKED_CHARACTER = re.compile(_MASK + "([0-9]{7})")
+
+
+class SpecialTokenGuard:
+    def __init__(self, backend: tokenizers.Tokenizer, specials: Mapping[int, AddedToken]) -> None:
+        self._backend = backend
+        self._specials = specials
+        self._aliases = {token.content: f"{_ALIAS}{id_:07}" for id_, token in specials.items()}
+        self._first_character = _any_of({content[0] for content in self._aliases})
+
+    def encode(self, render: Callable[[Any], str], inputs: Any) -> list[int]:
+        """The ids of `render(inputs)`, with special tokens from `inputs` as ordinary text."""
+        text = render(inputs)
+        masked_inputs = map_strings(partial(_mask, self._first_character), inputs)
+        if masked_inputs != inputs:
+            masked = render(masked_inputs)
+            if _unmask(masked) != text:
+                # The template looks for markup such as </think>, so mask only whole tokens.
+                masked = render(map_strings(partial(_mask, self._special), inputs))
+            if self._special.findall(masked) != self._special.findall(text):
+                return self._encode_masked(masked)
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def _encode_masked(self, masked: str) -> list[int]:
+        # One call for the whole text keeps merges and prefix spaces as they would otherwise be.
+        text = _unmask(self._special.sub(lambda match: self._aliases[match[0]], masked))
+        backend, original_ids = self._aliased_backend
+        encoding = backend.encode(text, add_special_tokens=False)
+        for id_, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if (
+                id_ in self._specials
+                and (content := self._specials[id_].content) in text[start:end]
+            ):
+                raise RequestError(f"This model's tokenizer cannot spell {content!r} as text.")
+        return [original_ids.get(id_, id_) for id_ in encoding.ids]
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        return _any_of(self._aliases)
+
+    @cached_property
+    def _aliased_backend(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
+        """A copy that knows special tokens only by their aliases, and the ids they stand for."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        aliases = {
+            id_: AddedToken(
+                self._aliases[token.content],
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=False,
+            )
+            for id_, token in self._specials.items()
+        }
+        backend.add_tokens(list(aliases.values()))
+        return backend, {backend.token_to_id(alias.content): id_ for id_, alias in aliases.items()}
+
+
+def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(strings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _mask(pattern: re.Pattern[str], text: str) -> str:
+    return pattern.sub(lambda match: "".join(f"{_MASK}{ord(c):07}" for c in match[0]), text)
+
+
+def _unmask(text: str) -> str:
+    return _MASKED_CHARACTER.sub(lambda match: chr(int(match[1])), text)
