@@ -1,0 +1,1 @@
+"""Turns requests into steps of a plan, and logits into replies."""
