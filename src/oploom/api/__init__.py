@@ -1,0 +1,8 @@
+"""The Python interface: load a model, then ask it for text or logits."""
+
+from oploom.api.loading import load
+from oploom.api.model import Message, Model
+from oploom.engine.logprobs import TokenLogprob
+from oploom.engine.results import Completion, Delta, Usage
+
+__all__ = ["Completion", "Delta", "Message", "Model", "TokenLogprob", "Usage", "load"]
