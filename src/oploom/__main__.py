@@ -1,0 +1,5 @@
+import sys
+
+from oploom.cli import main
+
+sys.exit(main())

@@ -1,0 +1,89 @@
+"""The flags that mirror the Python interface: the arguments of `load`, and a request's options."""
+
+import json
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from typing import Any
+
+Settings = dict[str, Any]
+
+MODEL_HELP = "a Hugging Face repo id or a checkpoint folder"
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if (value := int(text)) < least:
+            raise ArgumentTypeError(f"must be at least {least}, not {value}")
+        return value
+
+    return integer
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"not valid JSON ({error})") from None
+
+
+def _valued(kind: Callable[[str], Any], metavar: str, text: str, **more: Any) -> Settings:
+    return {"type": kind, "metavar": metavar, "help": text, **more}
+
+
+_LOADING = {
+    "quant": _valued(str, "KIND", "int8, none (the stored precision) or auto"),
+    "device": _valued(str, "NAME", "cpu, reference (NumPy, float32) or auto"),
+    "threads": _valued(at_least(1), "N", "by default, one for each core available"),
+    "context": _valued(at_least(1), "N", "the most tokens in a prompt and its reply"),
+    "revision": _valued(str, "NAME", "a branch, tag or commit of the repo"),
+}
+
+_SAMPLING = {
+    "max_tokens": _valued(int, "N", "end the reply after this many tokens"),
+    "temperature": _valued(float, "X", "0 is greedy; higher is more varied"),
+    "top_k": _valued(int, "N", "sample from this many likeliest tokens; 0 is all"),
+    "top_p": _valued(float, "X", "sample from this share of the probability"),
+    "min_p": _valued(float, "X", "drop tokens under this share of the likeliest"),
+    "repetition_penalty": _valued(float, "X", "above 1, discourages any token seen so far"),
+    "presence_penalty": _valued(float, "X", "subtracted once from each token of the reply"),
+    "frequency_penalty": _valued(float, "X", "subtracted for each use of a token in the reply"),
+    "logit_bias": _valued(_parse_json, "JSON", 'added to logits, as in {"42": -5}'),
+    "seed": _valued(int, "N", "makes a sampled reply repeatable"),
+    "stop": _valued(str, "TEXT", "end the reply before this text; repeatable", action="append"),
+    "logprobs": _valued(int, "N", "report N alternatives to each token; implies --json"),
+    "ignore_eos": {"action": "store_true", "default": None, "help": "go on past the end of text"},
+    "chat_template_kwargs": _valued(_parse_json, "JSON", "variables for the chat template"),
+    "speculate": {"action": BooleanOptionalAction, "help": "allow speculation; none is done yet"},
+}
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_loading(parser: ArgumentParser) -> None:
+    _add_group(parser, "loading", _LOADING)
+
+
+def add_sampling(parser: ArgumentParser) -> None:
+    _add_group(parser, "sampling (defaults come from the checkpoint)", _SAMPLING)
+
+
+def loading(arguments: Namespace) -> Settings:
+    """The keywords for `load`."""
+    return _given(arguments, _LOADING)
+
+
+def sampling(arguments: Namespace) -> Settings:
+    """The keywords for a request."""
+    return _given(arguments, _SAMPLING)
+
+
+def _add_group(parser: ArgumentParser, title: str, flags: dict[str, Settings]) -> None:
+    group = parser.add_argument_group(title)
+    for name, settings in flags.items():
+        group.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+
+def _given(arguments: Namespace, flags: dict[str, Settings]) -> Settings:
+    return {name: value for name in flags if (value := getattr(arguments, name)) is not None}
