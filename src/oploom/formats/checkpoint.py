@@ -74,6 +74,8 @@ def _locate(
 ) -> Path:
     if not isinstance(model, str | os.PathLike) or model == "":
         raise CheckpointError(f"A model is a Hugging Face repo id or a folder, not {model!r}.")
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise CheckpointError(f"A revision is a branch, a tag or a commit, not {revision!r}.")
     name = os.fspath(model)
     try:
         path = Path(name).expanduser().absolute()

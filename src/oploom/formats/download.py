@@ -3,61 +3,52 @@
 import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, list_repo_files
+from huggingface_hub import constants, errors, hf_hub_download, model_info
 
 from oploom.errors import CheckpointError, UnsupportedModelError
 from oploom.formats.hub_cache import cache_folder
 from oploom.formats.layout import (
     CONFIG,
-    GENERATION_CONFIG,
     TOKENIZER,
     WEIGHT_INDEX,
     WEIGHTS,
     check_listing,
+    optional_files,
     read_index,
-)
-
-_OPTIONAL_FILES = (
-    GENERATION_CONFIG,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
 )
 
 
 def download(repo: str, revision: str | None, on_config: Callable[[Path], object]) -> Path:
     """Fetch what the cache lacks. `on_config` gets the folder as soon as config.json is in it."""
     with _explained(repo, revision):
-        files = list_repo_files(repo, revision=revision)
+        # Unlike list_repo_files, this has a timeout and fails at once when there is no network.
+        info = model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    files = [file.rfilename for file in info.siblings or ()]
     check_listing(repo, files)
     with _explained(repo, revision):
-        folder = Path(hf_hub_download(repo, CONFIG, revision=revision)).parent
+        config = hf_hub_download(repo, CONFIG, revision=revision, cache_dir=cache_folder())
+    folder = Path(config).parent
     on_config(folder)
     if TOKENIZER not in files:
         raise UnsupportedModelError(f"{repo} has no {TOKENIZER}, the only tokenizer format read.")
 
-    def fetch(file: str) -> None:
-        if file not in files:
-            raise CheckpointError(f"{repo} is incomplete: it has no {file}.")
+    def fetch(*wanted: str) -> None:
+        if absent := set(wanted).difference(files):
+            raise CheckpointError(f"{repo} is incomplete: it has no {min(absent)}.")
         with _explained(repo, revision):
-            # The folder is named after its commit, which stays put if the branch moves meanwhile.
-            hf_hub_download(repo, file, revision=folder.name)
+            for file in wanted:
+                # The folder is named after its commit, which stays put if the branch moves.
+                hf_hub_download(repo, file, revision=folder.name, cache_dir=cache_folder())
 
     # The required files come last, so that their presence shows that a download finished.
-    for file in files:
-        if any(fnmatchcase(file, pattern) for pattern in _OPTIONAL_FILES):
-            fetch(file)
-    fetch(TOKENIZER)
+    fetch(*optional_files(files), TOKENIZER)
     if WEIGHTS in files:
         fetch(WEIGHTS)
     else:
         fetch(WEIGHT_INDEX)
-        for shard in read_index(folder):
-            fetch(shard)
+        fetch(*read_index(folder))
     return folder
 
 
@@ -72,6 +63,8 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
 def _explain(error: Exception, repo: str, revision: str | None) -> str:
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     match error:
+        case errors.LocalEntryNotFoundError(__cause__=Exception() as reason):
+            return _explain(reason, repo, revision)  # The client wraps even a refusal in this.
         case errors.GatedRepoError():
             return f"{repo} is gated. Ask for access at {constants.ENDPOINT}/{repo}, then {log_in}."
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
@@ -97,8 +90,8 @@ def _explain(error: Exception, repo: str, revision: str | None) -> str:
                 f"Cannot download {repo} into {cache_folder()}: {error.strerror}. "
                 "Set HF_HOME to a folder that you can write to."
             )
-    cause = str(error.__cause__ or error).partition("\n")[0] or type(error).__name__
+    cause = str(error).partition("\n")[0] or type(error).__name__
     return (
         f"Cannot download {repo} from {constants.ENDPOINT} ({cause}). "
-        "Check the network connection and try again; finished files are kept."
+        "Check the name and the network connection, then try again; finished files are kept."
     )

@@ -1,9 +1,18 @@
 """Find a repo in the Hugging Face cache, without the network or the slow-to-import client."""
 
+import json
+import os
 import re
 from pathlib import Path
 
-from oploom.formats.layout import CONFIG, TOKENIZER, WEIGHT_INDEX, WEIGHTS, read_index
+from oploom.formats.layout import (
+    CONFIG,
+    TOKENIZER,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    optional_files,
+    read_index,
+)
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -14,9 +23,10 @@ def is_repo_id(name: str) -> bool:
 
 
 def cache_folder() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE).expanduser()
+    """Where every Hugging Face client keeps its downloads."""
+    home = os.getenv("HF_HOME") or Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folder = os.getenv("HF_HUB_CACHE") or os.getenv("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    return Path(os.path.expandvars(folder)).expanduser()
 
 
 def cached_snapshot(repo: str, revision: str | None) -> Path | None:
@@ -33,10 +43,20 @@ def cached_snapshot(repo: str, revision: str | None) -> Path | None:
 
 
 def _is_complete(folder: Path) -> bool:
-    # A download fetches the optional files before these, and each file appears atomically.
-    if not (folder / CONFIG).is_file() or not (folder / TOKENIZER).is_file():
+    # Our download fetches the optional files before the others, and each appears atomically.
+    needed = [CONFIG, TOKENIZER, *optional_files(_recorded_listing(folder))]
+    if not all((folder / file).is_file() for file in needed):
         return False
     if (folder / WEIGHTS).is_file():
         return True
     has_index = (folder / WEIGHT_INDEX).is_file()
     return has_index and all((folder / shard).is_file() for shard in read_index(folder))
+
+
+def _recorded_listing(folder: Path) -> list[str]:
+    """The repo's files, if known. `hf download` records them all, even when it fetches a few."""
+    try:
+        record = (folder.parents[1] / "trees" / f"{folder.name}.json").read_bytes()
+        return list(json.loads(record)["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return []

@@ -1,7 +1,8 @@
 """The files of a checkpoint folder, and which of them hold the weights."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -13,7 +14,14 @@ TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 
-PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_OPTIONAL_FILES = (
+    GENERATION_CONFIG,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -21,11 +29,18 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise CheckpointError(f"{path} is incomplete or not saved as UTF-8: {error}.") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is incomplete or not valid JSON: {error}.") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not {type(content).__name__}.")
     return content
+
+
+def optional_files(files: Iterable[str]) -> list[str]:
+    """Those of a repo's files that a model may lack, but that change its replies if it has them."""
+    return [file for file in files if any(fnmatchcase(file, glob) for glob in _OPTIONAL_FILES)]
 
 
 def check_listing(name: str, files: Collection[str]) -> None:
@@ -34,7 +49,7 @@ def check_listing(name: str, files: Collection[str]) -> None:
         suffixes = {Path(file).suffix for file in files}
         if ".gguf" in suffixes:
             raise gguf_unsupported(name)
-        if ".safetensors" not in suffixes and suffixes.intersection(PICKLE_SUFFIXES):
+        if ".safetensors" not in suffixes and suffixes.intersection(_PICKLE_SUFFIXES):
             raise UnsupportedModelError(
                 f"{name} has only pickled weights, which can run code when they are read, so "
                 "oploom never opens them. Use a copy of the model in safetensors format."

@@ -1,0 +1,21 @@
+import shutil
+
+import pytest
+from support.checkpoints import save_tiny_llama
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    """A copy of the tiny Llama, to change."""
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def sharded_llama(tmp_path_factory):
+    return save_tiny_llama(tmp_path_factory.mktemp("sharded"), max_shard_size="400KB")
+
+
+@pytest.fixture
+def sharded(sharded_llama, tmp_path):
+    """A copy of the same model in several files, to change."""
+    return shutil.copytree(sharded_llama, tmp_path / "sharded")
