@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, normalizers, pre_tokenizers
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
-from oploom.errors import CheckpointError
+from oploom.errors import CheckpointError, UnsupportedModelError
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -32,7 +32,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         _apply_prefix_space_rule(backend, config)
         _add_configured_tokens(backend, config, named_tokens)
         templates = _template_files(folder) or _configured_templates(config)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise CheckpointError(f"{config_path} has a malformed entry: {error!r}.") from error
     return TokenizerFiles(backend, named_tokens, templates)
 
@@ -43,7 +43,7 @@ def _read_text(path: Path) -> str:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError as error:
-        raise CheckpointError(f"{path} is incomplete or not UTF-8 text: {error}.") from error
+        raise CheckpointError(f"{path} is incomplete or not saved as UTF-8: {error}.") from error
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
@@ -54,6 +54,11 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
+    if not path.exists():
+        raise UnsupportedModelError(
+            f"{path.parent} has no {path.name}, the only tokenizer format read. Write one with "
+            "transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
     source = _read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(source)
@@ -77,15 +82,20 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
 
 
 def _apply_prefix_space_rule(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Older Llama files put a space after every special token; the config says if that is meant."""
-    normalizer = backend.normalizer
+    """For Llama's SentencePiece, the config says where a text gets a leading space."""
     is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if is_llama and normalizer is not None and normalizer.normalize_str("a b") == "▁a▁b":
-        scheme = "always" if config.get("legacy") else "first"
-        if config.get("add_prefix_space") is False:
-            scheme = "never"
-        backend.normalizer = normalizers.Sequence([])
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    # Some byte-level tokenizers also name that class.
+    if not is_llama or not getattr(backend.model, "byte_fallback", False):
+        return
+    scheme = "always" if config.get("legacy") else "first"
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    else:
+        decoding.append(decoders.Strip(" ", left=1))
+    backend.normalizer = normalizers.Sequence([])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    backend.decoder = decoders.Sequence(decoding)
 
 
 def _add_configured_tokens(
@@ -96,9 +106,11 @@ def _add_configured_tokens(
     tokens = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     changed = {}
     for entry in (declared[token_id] for token_id in sorted(declared, key=int)):
-        token = AddedToken(entry["content"], **{k: entry[k] for k in _TOKEN_FLAGS if k in entry})
-        if token.content not in tokens:
-            tokens[token.content] = changed[token.content] = token
+        content = entry["content"]
+        flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+        known = tokens.get(content)
+        if known is None or any(getattr(known, flag) != value for flag, value in flags.items()):
+            tokens[content] = changed[content] = AddedToken(content, **flags)
     unnamed = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     listed = map(_content, unnamed) if isinstance(unnamed, list) else ()
     for content in (*named_tokens.values(), *listed):

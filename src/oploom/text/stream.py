@@ -27,10 +27,15 @@ class TextStream:
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show."""
         piece = self._tokenizer.token_bytes(token_id, first=not self._has_text)
-        if piece is None:
+        if piece is not None:
+            self._has_text = True
+            return self._release(self._utf8.decode(piece))
+        # A special token is never shown, but callers name one as a stop string.
+        if self._tokenizer.decode([token_id]) not in self._stops:
             return ""
-        self._has_text = True
-        return self._release(self._utf8.decode(piece))
+        text = self.finish()
+        self.stopped = True
+        return text
 
     def finish(self) -> str:
         """The text still held back. A character that was cut short becomes U+FFFD."""

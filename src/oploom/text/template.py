@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from oploom.errors import CheckpointError, RequestError
@@ -37,6 +38,8 @@ def render_chat(templates: Mapping[str, str], variables: Mapping[str, Any]) -> s
 
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
+    if not source.strip():
+        raise CheckpointError("The model's chat template is empty. Is its file incomplete?")
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
@@ -67,8 +70,10 @@ class _GenerationTag(Extension):
 class _DictFactory:
     """Builds dicts, without the unbound methods by which the real class evades the sandbox."""
 
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *items: Any, **entries: Any) -> dict[Any, Any]:
+        return dict(*items, **entries)
 
 
 class _PublicNamespace(Namespace):
