@@ -1,1 +1,57 @@
-"""oploom: a fast inference runtime for language models, written in Python."""
+"""oploom: a fast inference runtime for language models, written in Python.
+
+Each name is imported when it is first used, so that importing the package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from oploom.errors import *  # noqa: F403
+
+if TYPE_CHECKING:
+    from oploom import ops as ops
+    from oploom.api.loading import load as load
+    from oploom.api.model import Model as Model
+    from oploom.api.operators import compile as compile
+    from oploom.api.operators import run as run
+    from oploom.engine.results import Completion as Completion
+    from oploom.engine.results import Delta as Delta
+    from oploom.engine.results import Usage as Usage
+    from oploom.graph import GraphBuilder as GraphBuilder
+    from oploom.ops import Operator as Operator
+    from oploom.runtime import Device as Device
+    from oploom.runtime import Executor as Executor
+    from oploom.runtime import KernelContext as KernelContext
+    from oploom.runtime import Plan as Plan
+    from oploom.runtime import Slot as Slot
+    from oploom.tensor import Dim as Dim
+    from oploom.tensor import Layout as Layout
+    from oploom.tensor import Tensor as Tensor
+    from oploom.tensor import TensorType as TensorType
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "api.loading": ["load"],
+    "api.model": ["Model"],
+    "api.operators": ["compile", "run"],
+    "engine.results": ["Completion", "Delta", "Usage"],
+    "graph": ["GraphBuilder"],
+    "ops": ["Operator"],
+    "runtime": ["Device", "Executor", "KernelContext", "Plan", "Slot"],
+    "tensor": ["Dim", "Layout", "Tensor", "TensorType"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("oploom.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'oploom' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(f"oploom.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, "ops"})

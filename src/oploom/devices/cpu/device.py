@@ -1,0 +1,103 @@
+"""The CPU device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from oploom.devices.cpu.dispatch import Stage
+from oploom.devices.cpu.jit.loader import source_digest
+from oploom.devices.cpu.jit.maths import round_up
+from oploom.devices.cpu.kernel import Kernel, compile_kernel, signature_of
+from oploom.devices.cpu.kernels.kv_pages import PageFormat
+from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, choose_products
+from oploom.devices.cpu.lowering import LOWERINGS, Settings
+from oploom.devices.cpu.pool import pool_of
+from oploom.devices.cpu.targets import Target, choose_target
+from oploom.errors import DeviceError
+from oploom.graph import Node
+from oploom.host.resources import default_threads
+from oploom.runtime import Device, KernelContext, Segment
+from oploom.runtime.context import leading_size
+from oploom.tensor import INT64, TensorType
+
+MAX_THREADS = 1024
+_PAGE_BYTES = 4096
+
+
+class CpuDevice(Device):
+    """Runs JIT-compiled kernels on a pool of threads. `target` names an instruction set."""
+
+    type = "cpu"
+    quants = ("int8", "none")
+
+    def __init__(self, threads: int | None = None, target: str | Target | None = None) -> None:
+        self.threads = default_threads() if threads is None else threads
+        if type(self.threads) is not int or not 1 <= self.threads <= MAX_THREADS:
+            raise DeviceError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}.")
+        self.target = target if isinstance(target, Target) else choose_target(target)
+
+    @property
+    def signature(self) -> str:
+        return f"cpu {self.target.name} {source_digest(Kernel)}"
+
+    def can_run(self, node: Node) -> bool:
+        lowering = LOWERINGS.get(node.op.name)
+        return isinstance(node.op, Kernel) or (lowering is not None and lowering.accepts(node))
+
+    def lower(self, node: Node, quant: str) -> list[Node]:
+        if isinstance(node.op, Kernel):
+            return [node]
+        return LOWERINGS[node.op.name].lower(node, Settings(self.target, quant))
+
+    def bind(self, contexts: Sequence[KernelContext]) -> Segment:
+        return _NativeSegment(contexts, self.target, self.threads)
+
+    def weight_bytes(self, weight: TensorType, quant: str) -> int:
+        outputs, width = weight.shape
+        depth = Depth(choose_products(self.target, quant == "int8", weight.dtype), width)
+        return Columns((outputs,), gated=False).panels * depth.panel_bytes(biased=False)
+
+    def cache_type(self, pages: int, kv_heads: int, head_size: int) -> TensorType:
+        return PageFormat(head_size).cache_type(pages, kv_heads)
+
+
+class _NativeSegment:
+    """A record for each kernel, which the pool walks without returning to Python."""
+
+    def __init__(self, contexts: Sequence[KernelContext], target: Target, threads: int) -> None:
+        self._contexts = contexts  # They keep the slots alive.
+        self._threads = threads
+        arguments = [_arguments(context) for context in contexts]
+        self._arguments = np.array([word for words in arguments for word in words], INT64)
+        self._records = np.zeros((len(contexts), len(Stage)), INT64)
+        self._address = self._records.ctypes.data
+        self._scratch_bytes = 0
+
+        next_argument, unannounced = self._arguments.ctypes.data, 0
+        for stage, (context, words) in enumerate(zip(contexts, arguments, strict=True)):
+            assert context.node and isinstance(kernel := context.node.operator, Kernel)
+            types = [*context.node.inputs, *context.node.outputs]
+            code = compile_kernel(kernel, signature_of(types), target)
+            self._records[stage, : Stage.AHEAD] = code.count, code.task, next_argument
+            next_argument += len(words) * INT64.itemsize
+            self._scratch_bytes = max(
+                self._scratch_bytes, round_up(code.scratch_bytes, _PAGE_BYTES)
+            )
+            if kernel.streams is not None and (weights := context.inputs[kernel.streams].value):
+                rows = weights.shape[0]
+                ahead = weights.data_ptr, rows, weights.nbytes // rows
+                self._records[unannounced:stage, Stage.AHEAD :] = ahead
+                unannounced = stage
+
+    def __call__(self) -> None:
+        pool_of(self._threads).run(self._address, len(self._records), self._scratch_bytes)
+
+
+def _arguments(context: KernelContext) -> list[int]:
+    assert context.node
+    slots, types = (
+        [*context.inputs, *context.outputs],
+        [*context.node.inputs, *context.node.outputs],
+    )
+    lengths = [context.lengths[leading_size(each)] for each in types]
+    return [slot.address for pair in zip(slots, lengths, strict=True) for slot in pair]

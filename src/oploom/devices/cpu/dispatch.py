@@ -1,0 +1,179 @@
+"""The native loops of the thread pool.
+
+The calling thread leads. It walks the stages of a segment, runs those of one task itself, and deals
+the others out: each thread gets a range of tasks, and steals from the rest when that is done. A
+stage ends when its tasks have, so a worker that is late or descheduled holds nobody up.
+"""
+
+import ctypes
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+from oploom.devices.cpu.jit import loader
+from oploom.devices.cpu.jit.flow import Module, call, loop, repeat, when
+from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Var
+from oploom.devices.cpu.jit.values import I64, Index, Value, minimum, select, traced
+from oploom.devices.cpu.targets import Target
+
+# Words that different threads write stand this far apart; CPUs fetch lines in pairs.
+APART = 16
+
+# A spin takes some tens of nanoseconds, and a yield some hundreds.
+_SPINS_BEFORE_YIELDING = 4_000
+_SPINS_BEFORE_SLEEPING = 12_000
+_LINES_FETCHED_EACH_SPIN = 4
+_MOST_BYTES_AHEAD = 192 << 10
+
+
+class Stage(IntEnum):
+    """The words of a stage's record. AHEAD describes the weights that will be read next."""
+
+    COUNT = 0
+    TASK = 1
+    ARGUMENTS = 2
+    AHEAD = 3
+    AHEAD_ROWS = 4
+    AHEAD_ROW_BYTES = 5
+
+
+class Board(IntEnum):
+    """The words that a pool's threads share. From RANGES on, each thread has a Range."""
+
+    THREADS = 0
+    YIELD = 1
+    SCRATCH = 2
+    SCRATCH_BYTES = 3
+    ACTIVE = 4
+    STOP = 5
+    EPOCH = APART
+    STAGE = APART + 1  # A copy of the record, which a late worker can read after its plan is gone.
+    DONE = 2 * APART
+    RANGES = 3 * APART
+
+
+class Range(IntEnum):
+    LEFT = 0
+    END = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Loops:
+    """`lead(board, records, count)` and `work(board, thread)`. Both release the GIL."""
+
+    lead: Any
+    work: Any
+
+
+@cache
+def compile_loops(target: Target) -> Loops:
+    def emit(module: Module) -> None:
+        module.define("lead", 3, lambda board, *rest: _Thread(target, board, 0).lead(*rest))
+        module.define("work", 2, lambda board, thread: _Thread(target, board, thread).work())
+
+    address, word = loader.load("loops", target, emit, Loops), ctypes.c_int64
+    lead = ctypes.CFUNCTYPE(word, word, word, word)(address("lead"))
+    return Loops(lead, ctypes.CFUNCTYPE(word, word, word)(address("work")))
+
+
+class _Thread:
+    def __init__(self, target: Target, board: Value, number: Index) -> None:
+        self._target = target
+        self._board = Pointer.at(board, I64)
+        self._number = traced(number)
+        self._threads = self._board[Board.THREADS]
+        self._spins = Var(0)
+        self._ahead, self._cursor, self._cursor_end = Var(0), Var(0), Var(0)
+
+    def lead(self, records: Value, stages: Value) -> None:
+        with loop(stages) as stage:
+            record = Pointer.at(records, I64) + stage * len(Stage)
+            tasks = call(record[Stage.COUNT], record[Stage.ARGUMENTS])
+            alone = (tasks <= 1) | self._threads.eq(1)
+            with when(alone), loop(tasks) as task:
+                self._run(record, task)
+            with when(~alone):
+                self._deal(record, tasks)
+                self._take_tasks()
+                with repeat(lambda: (self._board + Board.DONE).atomic_load() < tasks):
+                    self._wait()
+
+    def work(self) -> None:
+        """Return when the pool stops, or has been idle for a few milliseconds."""
+        board, seen = self._board, Var(-1)
+
+        def is_wanted() -> Value:
+            active, stop = ((board + word).atomic_load() for word in (Board.ACTIVE, Board.STOP))
+            return stop.eq(0) & (active.eq(1) | (self._spins.value < _SPINS_BEFORE_SLEEPING))
+
+        with repeat(is_wanted):
+            epoch = (board + Board.EPOCH).atomic_load()
+            is_new = epoch.ne(seen.value)
+            with when(is_new):
+                seen.value = epoch
+                self._take_tasks()
+            with when(~is_new):
+                self._wait()
+
+    def _deal(self, record: Pointer, tasks: Value) -> None:
+        board = self._board
+        for word in Stage:
+            (board + Board.STAGE + word).atomic_store(record[word])
+        (board + Board.DONE).atomic_store(0)
+        with loop(self._threads) as thread:
+            start, end = self._share(tasks, thread), self._share(tasks, thread + 1)
+            self._range(thread)[Range.END] = end
+            (self._range(thread) + Range.LEFT).atomic_store(end - start)
+        (board + Board.EPOCH).atomic_store(board[Board.EPOCH] + 1)
+
+    def _take_tasks(self) -> None:
+        done = Var(0)
+        with loop(self._number, self._number + self._threads) as turn:
+            tasks = self._range(select(turn < self._threads, turn, turn - self._threads))
+            left = Var((tasks + Range.LEFT).atomic_load())
+            with repeat(lambda: left.value > 0):
+                left.value = (tasks + Range.LEFT).atomic_add(-1)
+                # A claimed task keeps its stage open, so the board now describes that stage.
+                with when(left.value > 0):
+                    self._run(self._board + Board.STAGE, tasks[Range.END] - left.value)
+                    done.value += 1
+                    left.value -= 1
+        self._aim()
+        with when(done.value > 0):
+            (self._board + Board.DONE).atomic_add(done.value)
+        self._spins.value = traced(0)
+
+    def _run(self, record: Pointer, task: Value) -> None:
+        scratch = self._board[Board.SCRATCH] + self._number * self._board[Board.SCRATCH_BYTES]
+        call(record[Stage.TASK], record[Stage.ARGUMENTS], task, scratch)
+
+    def _aim(self) -> None:
+        """Find this thread's part of the next weights. A torn read only wastes a prefetch."""
+        ahead, rows, row_bytes = (
+            (self._board + Board.STAGE + word).atomic_load()
+            for word in (Stage.AHEAD, Stage.AHEAD_ROWS, Stage.AHEAD_ROW_BYTES)
+        )
+        with when(ahead.ne(self._ahead.value)):
+            start, end = (self._share(rows, self._number + i) * row_bytes for i in range(2))
+            self._ahead.value, self._cursor.value = ahead, ahead + start
+            self._cursor_end.value = ahead + minimum(end, start + _MOST_BYTES_AHEAD)
+
+    def _wait(self) -> None:
+        """One spin. Memory would idle during it, so it fetches weights while there are any."""
+        is_fetching = self._cursor.value < self._cursor_end.value
+        with when(is_fetching):
+            for line in range(_LINES_FETCHED_EACH_SPIN):
+                Pointer.at(self._cursor.value).prefetch(line * CACHE_LINE)
+            self._cursor.value += _LINES_FETCHED_EACH_SPIN * CACHE_LINE
+        with when(~is_fetching):
+            self._spins.value += 1
+            self._target.pause()
+            with when(self._spins.value > _SPINS_BEFORE_YIELDING):
+                call(self._board[Board.YIELD])
+
+    def _share(self, count: Value, thread: Value) -> Value:
+        return count * thread // self._threads
+
+    def _range(self, thread: Value) -> Pointer:
+        return self._board + Board.RANGES + thread * APART

@@ -1,0 +1,104 @@
+"""Compiles traced modules, keeps their object code on disk, and loads it into this process."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import xxhash
+from llvmlite import binding
+
+from oploom.devices.cpu.jit.flow import Module
+from oploom.devices.cpu.targets import Target
+from oploom.host import disk_cache
+from oploom.host.locks import ForkSafeLock
+
+_lock = ForkSafeLock()
+_loaded: set[str] = set()
+
+
+def load(
+    description: str, target: Target, emit: Callable[[Module], None], owner: type
+) -> Callable[[str], int]:
+    """A map from the names that `emit` defines to their addresses. The code is never unloaded.
+
+    `description` must hold all that `emit` depends on, apart from the source of this package and of
+    the class `owner`.
+    """
+    versions = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
+    key = f"{description} {target} {source_digest(owner)} {versions}"
+    prefix = f"oploom_{xxhash.xxh3_128_hexdigest(key.encode())}_"
+
+    def produce() -> list[bytes]:
+        return [_machine(target).emit_object(optimized(target, emit, prefix))]
+
+    def address(name: str) -> int:
+        with _lock:
+            return int(_engine().get_function_address(prefix + name))
+
+    with _lock:
+        if prefix not in _loaded:
+            code = disk_cache.fetch("kernels", key, f"{owner.__name__} for {target.name}", produce)
+            _engine().add_object_file(binding.ObjectFileRef.from_data(bytes(code)))
+            _engine().finalize_object()
+            _loaded.add(prefix)
+    return address
+
+
+def assembly(target: Target, emit: Callable[[Module], None]) -> str:
+    """The code for any target, whether or not this CPU could run it."""
+    with _lock:
+        return str(_machine(target).emit_assembly(optimized(target, emit, "")))
+
+
+def optimized(target: Target, emit: Callable[[Module], None], prefix: str) -> binding.ModuleRef:
+    traced = Module(prefix, target.converts_half)
+    emit(traced)
+    machine = _machine(target)
+    module = binding.parse_assembly(str(traced.ir))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels are vectorized and unrolled as they are written.
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_unrolling = tuning.loop_interleaving = False
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+@cache
+def source_digest(owner: type) -> str:
+    """Changes with any edit to the CPU device, or to the files that define `owner`."""
+    own_files = (inspect.getsourcefile(kind) for kind in owner.__mro__ if kind is not object)
+    paths = {Path(name) for name in own_files if name}
+    return _package_digest() + _digest(sorted(path for path in paths if path.is_file()))
+
+
+@cache
+def _package_digest() -> str:
+    return _digest(sorted(Path(__file__).parents[1].rglob("*.py")))
+
+
+def _digest(paths: list[Path]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths))
+
+
+@cache
+def _machine(target: Target) -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    features = ",".join([*(f"+{name}" for name in target.features), *target.tuning])
+    kind = binding.Target.from_triple(target.triple or binding.get_process_triple())
+    return kind.create_target_machine(target.cpu, features, opt=3, jit=True)
+
+
+@cache
+def _engine() -> binding.ExecutionEngine:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        jit=True
+    )
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

@@ -1,0 +1,1 @@
+"""The kernels of the CPU device, and the parts that they share."""

@@ -1,0 +1,215 @@
+"""The inner loop of every matrix product: a tile of sums that stays in registers.
+
+The left matrix is stored by rows. The right one is stored in strips of 16 columns, as
+[depth / group][16][group], so that one load gives each column its next `group` elements.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from oploom.devices.cpu.jit.flow import loop, when
+from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Var
+from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, Index, Value, constant, fma
+from oploom.devices.cpu.targets import Target
+from oploom.tensor import BFLOAT16, UINT8, DType
+
+MAX_ROWS = 6
+MAX_STRIPS = 4
+
+Sums = list[list[Var]]
+
+
+@dataclass(frozen=True)
+class Products(ABC):
+    """One way to multiply: how both matrices are stored, and how a tile takes one step."""
+
+    depth: ClassVar[int]
+    """The elements that a step covers."""
+    group: ClassVar[int]
+    row_step: ClassVar[int]
+    """The bytes that a step reads of a row."""
+    sum_dtype: ClassVar[DType] = I32
+
+    element: DType
+    """What a strip holds."""
+
+    @property
+    def strip_step(self) -> int:
+        """The bytes that a step reads of a strip."""
+        return self.depth * LANES * self.element.itemsize
+
+    def capacity(self, target: Target) -> int:
+        return target.sums
+
+    def step(self, target: Target, sums: Sums, rows: list[Pointer], strips: list[Pointer]) -> None:
+        columns = [self._load(strip) for strip in strips]
+        for row, row_sums in zip(rows, sums, strict=True):
+            word = row.view(I32)[0].splat(LANES)
+            for column, total in zip(columns, row_sums, strict=True):
+                total.value = self._dot(target, total.value, column, word)
+
+    def _load(self, strip: Pointer) -> Value:
+        return strip.view(I32).load()
+
+    @abstractmethod
+    def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value: ...
+
+
+@dataclass(frozen=True)
+class Floats(Products):
+    """Rows in float32, and strips in any float type."""
+
+    depth, group, row_step, sum_dtype = 1, 1, 4, F32
+
+    def _load(self, strip: Pointer) -> Value:
+        return strip.view(self.element).load()
+
+    def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
+        return fma(column, word.view(F32), total)
+
+
+@dataclass(frozen=True)
+class Bfloat16Pairs(Products):
+    depth, group, row_step, sum_dtype = 2, 2, 4, F32
+    element: DType = BFLOAT16
+
+    def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
+        return target.dot_bfloat16(total, column, word)
+
+
+@dataclass(frozen=True)
+class Shorts(Products):
+    depth, group, row_step = 2, 2, 4
+    element: DType = I16
+
+    def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
+        return target.dot_shorts(total, column, word)
+
+
+@dataclass(frozen=True)
+class Bytes(Products):
+    """Rows in int8. Strips hold their int8 values plus OFFSET, which sums must start by undoing."""
+
+    OFFSET: ClassVar[int] = 128
+    depth, group, row_step = 4, 4, 4
+    element: DType = UINT8
+
+    def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
+        return target.dot_bytes(total, column, word)
+
+
+@dataclass(frozen=True)
+class BytePairs(Bytes):
+    """Bytes for CPUs whose products come in int16 pairs. Widening those is the costly part.
+
+    So each int16 lane gathers eight products first: those of elements 0 and 1 of four words, or of
+    elements 2 and 3. The quantizer makes that exact. It keeps each pair of a row to a sum of 128,
+    so that no product pair saturates, and the lengths of the eights to ROW_NORM and STRIP_NORM, so
+    that by Cauchy-Schwarz their dot product fits. After every 16 codes, a row holds the two int16
+    that undo OFFSET modulo 2**16.
+    """
+
+    # Rounding adds up to sqrt(8) / 2 to each, and 163.42 * 199.42 < 2**15.
+    ROW_NORM: ClassVar[int] = 162
+    STRIP_NORM: ClassVar[int] = 198
+    depth, row_step = 16, 20
+
+    def capacity(self, target: Target) -> int:
+        return target.sums // 2
+
+    def step(self, target: Target, sums: Sums, rows: list[Pointer], strips: list[Pointer]) -> None:
+        words = [row.view(I32) for row in rows]
+        narrow = [[row[4].splat(LANES).view(I16)] * len(strips) for row in words]
+        for quad in range(4):
+            columns = [strip.view(I32).load(quad * LANES) for strip in strips]
+            for row, partial in zip(words, narrow, strict=True):
+                word = row[quad].splat(LANES)
+                for s, column in enumerate(columns):
+                    partial[s] += target.pair_products(column, word)
+        ones = constant(0x00010001, I32, LANES)
+        for row_sums, partial in zip(sums, narrow, strict=True):
+            for total, pairs in zip(row_sums, partial, strict=True):
+                total.value = target.dot_shorts(total.value, pairs.view(I32), ones)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows or strips, `stride` bytes apart."""
+
+    start: Pointer
+    stride: Index
+
+    def __getitem__(self, index: Index) -> Pointer:
+        return self.start.view(UINT8) + index * self.stride
+
+    def shifted(self, index: Index = 0, offset: Index = 0) -> "Matrix":
+        """From another row or strip on, and `offset` bytes into each."""
+        return Matrix(self[index] + offset, self.stride)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` rows from `row` on, times `strips` strips from `strip` on."""
+
+    products: Products
+    target: Target
+    row: Value
+    rows: int
+    strip: Index
+    strips: int
+    is_last: bool
+
+    def start(self, value: Callable[[Value], Value] | None = None) -> Sums:
+        """Sums of zero, or of a value for each row."""
+        zero = constant(0, self.products.sum_dtype)
+        starts = [value(self.row + r) if value else zero for r in range(self.rows)]
+        return [[Var(start.splat(LANES)) for _ in range(self.strips)] for start in starts]
+
+    def multiply(
+        self, sums: Sums, left: Matrix, right: Matrix, steps: Index, ahead: int | None = None
+    ) -> None:
+        """Add `steps` steps of products, and fetch the strips that are `ahead` bytes on."""
+        products = self.products
+        rows = [left[self.row + r] for r in range(self.rows)]
+        strips = [right[self.strip + s] for s in range(self.strips)]
+        with loop(steps) as step:
+            at = [strip + step * products.strip_step for strip in strips]
+            if ahead is not None:
+                self._prefetch(at, ahead)
+            products.step(self.target, sums, [row + step * products.row_step for row in rows], at)
+
+    def cells(self, sums: Sums) -> Iterator[tuple[Value, Index, Value]]:
+        """Each row, first column and vector of sums."""
+        for r, row_sums in enumerate(sums):
+            for s, total in enumerate(row_sums):
+                yield self.row + r, (self.strip + s) * LANES, total.value
+
+    def _prefetch(self, strips: Sequence[Pointer], ahead: int) -> None:
+        # With many rows there is time to spare, and the last tile does it for all.
+        if self.is_last:
+            for strip in strips:
+                for offset in range(0, self.products.strip_step, CACHE_LINE):
+                    strip.prefetch(ahead + offset)
+
+
+def tiles(products: Products, target: Target, rows: Value, strips: int) -> Iterator[Tile]:
+    """Emit loops that cover `rows` rows, at least one, by `strips` strips.
+
+    The body is traced once for each shape of tile.
+    """
+    capacity = products.capacity(target)
+    height = min(MAX_ROWS, capacity)
+    last_rows = (rows - 1) % height + 1
+    last = rows - last_rows
+
+    def width(tile_rows: int) -> int:
+        widest = min(MAX_STRIPS, capacity // tile_rows)
+        return max(count for count in range(1, widest + 1) if strips % count == 0)
+
+    with loop(0, strips, width(height)) as strip, loop(0, last, height) as row:
+        yield Tile(products, target, row, height, strip, width(height), is_last=False)
+    for count in range(1, height + 1):
+        with when(last_rows.eq(count)), loop(0, strips, width(count)) as strip:
+            yield Tile(products, target, last, count, strip, width(count), is_last=True)

@@ -1,0 +1,152 @@
+"""The instruction sets that kernels are compiled for. Only this file names their instructions."""
+
+import os
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+from llvmlite import binding
+
+from oploom.devices.cpu.jit.values import (
+    F32,
+    I8,
+    I16,
+    I32,
+    U8,
+    U32,
+    Value,
+    call_declared,
+    fma,
+    intrinsic,
+    ir_type,
+    join,
+)
+from oploom.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Target:
+    """A CPU, as far as kernels care. The dot products work on 16 words of 32 bits.
+
+    Where `features` lacks an instruction, plain vector code gives the same result.
+    """
+
+    name: str
+    cpu: str
+    features: tuple[str, ...]
+    register_bits: int
+    sums: int
+    """How many 16-lane sums a register tile may hold, leaving room for its operands."""
+    byte_pairs: bool = False
+    """Whether int8 products go through `pair_products`, for want of a real dot product."""
+    bfloat16_pairs: bool = False
+    """Whether `dot_bfloat16` is faster than widening."""
+    tuning: tuple[str, ...] = ()
+    triple: str = ""
+
+    @property
+    def converts_half(self) -> bool:
+        return "f16c" in self.features or self.architecture == "aarch64"
+
+    @property
+    def architecture(self) -> str:
+        machine = self.triple.partition("-")[0] or platform.machine().lower()
+        return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+    def dot_bytes(self, sums: Value, unsigned: Value, signed: Value) -> Value:
+        """Add to each sum the four products of its word's bytes."""
+        if self._has_vnni:
+            name = f"llvm.x86.avx512.vpdpbusd.{self.register_bits}"
+            return self._by_register(name, sums, sums, unsigned, signed)
+        products = unsigned.view(U8).to(I16) * signed.view(I8).to(I16)
+        pairs = products[0::2].to(I32) + products[1::2].to(I32)
+        return sums + (pairs[0::2] + pairs[1::2])
+
+    def dot_shorts(self, sums: Value, a: Value, b: Value) -> Value:
+        """Add to each sum the two products of its word's int16 halves."""
+        if self._has_vnni:
+            name = f"llvm.x86.avx512.vpdpwssd.{self.register_bits}"
+            return self._by_register(name, sums, sums, a, b)
+        if "avx2" in self.features:
+            return sums + self._by_register("llvm.x86.avx2.pmadd.wd", a, a.view(I16), b.view(I16))
+        products = a.view(I16).to(I32) * b.view(I16).to(I32)
+        return sums + (products[0::2] + products[1::2])
+
+    def dot_bfloat16(self, sums: Value, a: Value, b: Value) -> Value:
+        """Add to each sum the two products of its word's bfloat16 halves."""
+        if "avx512bf16" in self.features:
+            return self._by_register("llvm.x86.avx512bf16.dpbf16ps.512", sums, sums, a, b)
+        a, b = a.view(U32), b.view(U32)
+        sums = fma((a >> 16 << 16).view(F32), (b >> 16 << 16).view(F32), sums)
+        return fma((a << 16).view(F32), (b << 16).view(F32), sums)
+
+    def pair_products(self, unsigned: Value, signed: Value) -> Value:
+        """32 int16, each the sum of two products of bytes. The caller must rule out overflow."""
+        if "avx2" in self.features:
+            name = "llvm.x86.avx2.pmadd.ub.sw"
+            return self._by_register(name, signed.view(I16), unsigned.view(U8), signed.view(I8))
+        products = unsigned.view(U8).to(I16) * signed.view(I8).to(I16)
+        return products[0::2] + products[1::2]
+
+    def pause(self) -> None:
+        """Tell the core that this thread is spinning."""
+        from llvmlite import ir
+
+        if self.architecture == "x86_64":
+            call_declared("llvm.x86.sse2.pause", ir.VoidType(), [])
+        elif self.architecture == "aarch64":
+            call_declared("llvm.aarch64.isb", ir.VoidType(), [ir_type(I32)(15)])
+
+    @property
+    def _has_vnni(self) -> bool:
+        return "avx512vnni" in self.features or "avxvnni" in self.features
+
+    def _by_register(self, name: str, like: Value, *arguments: Value) -> Value:
+        """Call an intrinsic on each register's worth of 512-bit arguments."""
+        pieces = 512 // self.register_bits
+        results = []
+        for i in range(pieces):
+            parts = [a[i * a.lanes // pieces : (i + 1) * a.lanes // pieces] for a in arguments]
+            results.append(intrinsic(name, like.dtype, like.lanes // pieces, *parts))
+        return join(results)
+
+
+_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512vnni")
+# LLVM otherwise splits 512-bit vectors and vpdpwssd in two.
+_WHOLE = ("-prefer-256-bit", "+fast-dpwssd")
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target(
+            "avx512bf16",
+            "x86-64-v4",
+            (*_V4, "avx512bf16"),
+            register_bits=512,
+            sums=24,
+            bfloat16_pairs=True,
+            tuning=_WHOLE,
+        ),
+        Target("avx512", "x86-64-v4", _V4, register_bits=512, sums=24, tuning=_WHOLE),
+        Target("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), register_bits=256, sums=6, tuning=_WHOLE),
+        Target("avx2", "x86-64-v3", _V3, register_bits=256, sums=6, byte_pairs=True),
+        Target("generic", "", (), register_bits=128, sums=3),
+    )
+}
+"""The fastest first."""
+
+
+@cache
+def supported_targets() -> list[Target]:
+    features = binding.get_host_cpu_features()
+    return [t for t in TARGETS.values() if all(features.get(name) for name in t.features)]
+
+
+def choose_target(name: str | None = None) -> Target:
+    """The named target, or that of OPLOOM_CPU_TARGET, or else the best that this CPU has."""
+    offered = {target.name: target for target in supported_targets()}
+    name = name or os.environ.get("OPLOOM_CPU_TARGET") or next(iter(offered))
+    if name not in offered:
+        raise DeviceError(f"This CPU has no target {name!r}. It has: {', '.join(offered)}.")
+    return offered[name]

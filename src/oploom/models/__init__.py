@@ -1,0 +1,48 @@
+"""Model families. Each says what to compute, as a graph, and knows no device."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from oploom.errors import CheckpointError, UnsupportedModelError
+from oploom.models.config import Config
+from oploom.models.decoder import Decoder, DecoderBuilder
+from oploom.models.llama import Llama
+
+
+class Family(Protocol):
+    """Made from a Config, which it checks."""
+
+    def build(self, g: DecoderBuilder) -> Decoder: ...
+
+
+_FAMILIES: dict[str, Callable[[Config], Family]] = {"llama": Llama}
+
+# Old checkpoints store this table, which follows from the config.
+_DERIVED = "rotary_emb.inv_freq"
+
+
+def family_for(fields: Mapping[str, Any]) -> Family:
+    """The model that a config.json describes. Raises unless all of it is implemented."""
+    config = Config(fields)
+    if "model_type" not in config.fields:
+        raise CheckpointError("config.json lacks model_type, so the architecture is unknown.")
+    config.only("model_type", *_FAMILIES)
+    if "quantization_config" in config.fields:
+        raise UnsupportedModelError(
+            "The checkpoint is already quantized (config.json has quantization_config), which is "
+            "not supported. Use its bfloat16, float16 or float32 original."
+        )
+    return _FAMILIES[config.fields["model_type"]](config)
+
+
+def build_decoder(fields: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Decoder:
+    """The graph of a checkpoint, whose tensors must be just those that its config calls for."""
+    decoder = family_for(fields).build(DecoderBuilder(shapes))
+    for name, shape in shapes.items():
+        if name not in decoder.weights and not name.endswith(_DERIVED):
+            raise CheckpointError(f"The weights hold {name}, for which the config has no use.")
+        if shape != (wanted := decoder.weights.get(name, shape)):
+            raise CheckpointError(
+                f"{name} has shape {list(shape)}, but the config calls for {list(wanted)}."
+            )
+    return decoder

@@ -1,0 +1,79 @@
+"""Operators that fusion makes of several others. Each is defined by those that it replaces."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from oploom.ops.base import Operator
+from oploom.ops.dense import Linear
+from oploom.ops.paged import Paged
+from oploom.tensor import Size, TensorType
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Fused(Operator):
+    """It exists only on devices with a kernel for it; the others run what it was made of."""
+
+    def can_run(self, *inputs: TensorType) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class LinearInputs(Generic[T]):
+    """The inputs of a FusedLinear, by role. A role that is not used is empty."""
+
+    x: T
+    norm: Sequence[T]
+    weights: Sequence[T]
+    biases: Sequence[T]
+    residual: Sequence[T]
+
+    def flat(self) -> list[T]:
+        return [self.x, *self.norm, *self.weights, *self.biases, *self.residual]
+
+
+@dataclass(frozen=True)
+class FusedLinear(Fused):
+    """`parts` Linears of one input, which first passes an RMSNorm if `norm_eps` is set.
+
+    Each part is an output, unless `gated` joins two as Silu(first) * second. With `residual`, a
+    tensor is added to the only output.
+    """
+
+    parts: int = 1
+    biased: bool = False
+    norm_eps: float | None = None
+    gated: bool = False
+    residual: bool = False
+
+    def roles(self, inputs: Sequence[T]) -> LinearInputs[T]:
+        weights = 1 + (self.norm_eps is not None)
+        biases = weights + self.parts
+        rest = biases + self.parts * self.biased
+        return LinearInputs(
+            inputs[0], inputs[1:weights], inputs[weights:biases], inputs[biases:rest], inputs[rest:]
+        )
+
+    def infer_shape(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        roles = self.roles(inputs)
+        outputs = tuple(Linear().infer_shape(roles.x, weight) for weight in roles.weights)
+        return outputs[:1] if self.gated else outputs
+
+
+@dataclass(frozen=True)
+class Rotated(Fused):
+    """A paged operator whose keys or queries first pass a Rope. The angles are the last input."""
+
+    paged: Paged
+
+    @property
+    def name(self) -> str:
+        return f"Rope+{self.paged.name}"
+
+    def infer_shape(self, *inputs: TensorType) -> TensorType | tuple[TensorType, ...]:
+        return self.paged.infer_shape(*inputs[:-1])
+
+    def index_limits(self, *inputs: TensorType) -> Mapping[int, Size]:
+        return self.paged.index_limits(*inputs[:-1])

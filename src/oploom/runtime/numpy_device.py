@@ -1,0 +1,42 @@
+"""The device that runs each operator's NumPy definition."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from oploom.errors import TensorError
+from oploom.graph import Node
+from oploom.ops import Operator
+from oploom.runtime.context import KernelContext
+from oploom.runtime.device import Device, Segment
+
+
+class NumpyDevice(Device):
+    """The truth that other devices are tested against, and the home of operators they lack."""
+
+    type = "reference"
+
+    def can_run(self, node: Node) -> bool:
+        return type(node.op).run is not Operator.run and node.op.can_run(*node.input_types)
+
+    def bind(self, contexts: Sequence[KernelContext]) -> Segment:
+        def run_all() -> None:
+            for context in contexts:
+                _run(context)
+
+        return run_all
+
+
+def _run(context: KernelContext) -> None:
+    node = context.node
+    assert node is not None
+    computed = node.operator.run(*map(context.array, context.inputs, node.inputs))
+    results = computed if isinstance(computed, tuple) else (computed,)
+    outputs = list(map(context.array, context.outputs, node.outputs))
+    promised, given = [out.shape for out in outputs], [np.shape(each) for each in results]
+    if given != promised:
+        raise TensorError(
+            f"At node {node.name!r}: {node.op_type} promised shapes {promised}, but gave {given}."
+        )
+    for output, result in zip(outputs, results, strict=True):
+        output[...] = result  # NumPy skips this for the result of an in-place operator.
