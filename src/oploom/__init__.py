@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from oploom.api.model import Model as Model
     from oploom.api.operators import compile as compile
     from oploom.api.operators import run as run
+    from oploom.engine.logprobs import TokenLogprob as TokenLogprob
     from oploom.engine.results import Completion as Completion
     from oploom.engine.results import Delta as Delta
     from oploom.engine.results import Usage as Usage
@@ -35,6 +36,7 @@ _EXPORTS = {
     "api.loading": ["load"],
     "api.model": ["Model"],
     "api.operators": ["compile", "run"],
+    "engine.logprobs": ["TokenLogprob"],
     "engine.results": ["Completion", "Delta", "Usage"],
     "graph": ["GraphBuilder"],
     "ops": ["Operator"],

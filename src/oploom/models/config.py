@@ -41,7 +41,7 @@ class Config:
         return Config(value).fields
 
     def only(self, name: str, *implemented: Any) -> None:
-        """Refuse a field that would change the maths, unless it is absent or has one of the values."""
+        """Refuse a field that would change the maths, unless it is absent or has such a value."""
         if name in self.fields and self.fields[name] not in implemented:
             raise UnsupportedModelError(
                 f"{self.where} sets {name} to {self.fields[name]!r}, which is not supported."

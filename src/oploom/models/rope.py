@@ -40,7 +40,7 @@ def read_rotation(config: Config, head_size: int, context: int) -> Rotation:
 
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     periods = (rope.number("rope_theta", 10000) ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies, scale = scaling(rope, 1 / periods, context)
+    frequencies, scale = scaling(rope, np.reciprocal(periods), context)
     return Rotation(tuple(frequencies.tolist()), scale)
 
 

@@ -42,7 +42,7 @@ class Operator:
         return {}
 
     def row_inputs(self, *inputs: TensorType) -> tuple[int, ...]:
-        """The inputs whose row i is all that row i of the output needs of them, if there are any."""
+        """The inputs of which row i of the output needs only row i, if it works row by row."""
         return ()
 
     def require(self, holds: object, expectation: str) -> None:

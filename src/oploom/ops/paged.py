@@ -104,6 +104,7 @@ class PagedAttention(Paged):
         page_table: TensorType,
     ) -> TensorType:
         self._check(cache, q, positions, sequences, page_table)
+        self.require(self.scale > 0, f"a positive scale, got {self.scale}")
         self.require(
             q.shape[1] % cache.shape[1] == 0, f"a multiple of {cache.shape[1]} heads, got {q}"
         )

@@ -23,7 +23,8 @@ class RotaryAngles(Operator):
     def run(self, positions: Array, frequencies: Array) -> Array:
         # The product is rounded to float32, as it was when the models were trained.
         angles = np.outer(wide(positions), wide(frequencies))
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.scale)
+        table: Array = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        return table * self.scale
 
 
 @dataclass(frozen=True)

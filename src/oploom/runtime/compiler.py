@@ -32,7 +32,8 @@ def lower(program: Program, executor: Executor, quant: str, fusion: bool) -> Low
 
     devices: dict[Node, Device] = {}
     for node in program.nodes:
-        device = _HOST if isinstance(node.op, CheckIndices) else executor.place(node)
+        is_orphan = isinstance(node.op, CheckIndices) and not executor.can_run(node)
+        device = _HOST if is_orphan else executor.place(node)
         devices |= dict.fromkeys(device.lower(node, quant), device)
     program.nodes = list(devices)
     return Lowered(_take_constant_nodes(program), program, devices)

@@ -13,7 +13,8 @@ from oploom.ops.paged import plain_cache_type
 from oploom.runtime.context import KernelContext
 from oploom.tensor import Tensor, TensorType
 
-Segment: TypeAlias = Callable[[], None]
+Segment: TypeAlias = Callable[[list[float] | None], None]
+"""Runs some kernels. Given a list, it adds the seconds that each took."""
 
 
 class Device(ABC):
@@ -41,7 +42,7 @@ class Device(ABC):
     def lower(self, node: Node, quant: str) -> list[Node]:
         """The kernels that compute the node's outputs.
 
-        Those that read only constants, such as one that packs weights, are run once at compile time.
+        Those that read only constants, such as one that packs weights, run once, at compile time.
         """
         return [node]
 

@@ -33,7 +33,12 @@ class Executable:
             for device, stretch in itertools.groupby(placed, lambda pair: devices[pair[0]])
         ]
 
-    def run(self, inputs: Sequence[Tensor], lengths: Mapping[Dim, int]) -> list[Tensor]:
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        lengths: Mapping[Dim, int],
+        seconds: list[float] | None = None,
+    ) -> list[Tensor]:
         """Run on inputs of the program's types. The outputs are new, unless changed in place."""
         passed = dict(zip(self._program.inputs, inputs, strict=True))
         for value, tensor in passed.items():
@@ -49,7 +54,7 @@ class Executable:
                 for value, tensor in passed.items():
                     self._slots[value].set(tensor)
                 for segment in self._segments:
-                    segment()
+                    segment(seconds)
                 return [self._result(value, lengths) for value in self._program.outputs]
             finally:
                 for value in passed:

@@ -28,7 +28,7 @@ class CheckIndices(Operator):
 
 
 def guard_indices(program: Program) -> None:
-    """Add each check once and as early as it can run, so those of inputs split no segment."""
+    """Add each check once and as early as it can run, so a bad input changes nothing."""
     last_write: dict[Value, Node] = {}
     checks: dict[Node | None, dict[tuple[Value, Size], Node]] = {}
     for node in program.nodes:

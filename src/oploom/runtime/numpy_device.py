@@ -1,5 +1,6 @@
 """The device that runs each operator's NumPy definition."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,14 +21,17 @@ class NumpyDevice(Device):
         return type(node.op).run is not Operator.run and node.op.can_run(*node.input_types)
 
     def bind(self, contexts: Sequence[KernelContext]) -> Segment:
-        def run_all() -> None:
+        def run_all(seconds: list[float] | None) -> None:
             for context in contexts:
-                _run(context)
+                start = time.perf_counter()
+                run_numpy(context)
+                if seconds is not None:
+                    seconds.append(time.perf_counter() - start)
 
         return run_all
 
 
-def _run(context: KernelContext) -> None:
+def run_numpy(context: KernelContext) -> None:
     node = context.node
     assert node is not None
     computed = node.operator.run(*map(context.array, context.inputs, node.inputs))

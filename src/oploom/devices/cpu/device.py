@@ -4,20 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oploom.devices.cpu.dispatch import Stage
+from oploom.devices.cpu.dispatch import Stage, seconds_per_tick
 from oploom.devices.cpu.jit.loader import source_digest
 from oploom.devices.cpu.jit.maths import round_up
 from oploom.devices.cpu.kernel import Kernel, compile_kernel, signature_of
 from oploom.devices.cpu.kernels.kv_pages import PageFormat
-from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, choose_products
+from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, Strip, choose_products
 from oploom.devices.cpu.lowering import LOWERINGS, Settings
 from oploom.devices.cpu.pool import pool_of
 from oploom.devices.cpu.targets import Target, choose_target
-from oploom.errors import DeviceError
+from oploom.errors import DeviceError, TensorError
 from oploom.graph import Node
 from oploom.host.resources import default_threads
 from oploom.runtime import Device, KernelContext, Segment
 from oploom.runtime.context import leading_size
+from oploom.runtime.numpy_device import run_numpy
 from oploom.tensor import INT64, TensorType
 
 MAX_THREADS = 1024
@@ -55,7 +56,7 @@ class CpuDevice(Device):
     def weight_bytes(self, weight: TensorType, quant: str) -> int:
         outputs, width = weight.shape
         depth = Depth(choose_products(self.target, quant == "int8", weight.dtype), width)
-        return Columns((outputs,), gated=False).panels * depth.panel_bytes(biased=False)
+        return Strip(depth, False).weights_type(Columns((outputs,), gated=False).panels).nbytes
 
     def cache_type(self, pages: int, kv_heads: int, head_size: int) -> TensorType:
         return PageFormat(head_size).cache_type(pages, kv_heads)
@@ -75,7 +76,8 @@ class _NativeSegment:
 
         next_argument, unannounced = self._arguments.ctypes.data, 0
         for stage, (context, words) in enumerate(zip(contexts, arguments, strict=True)):
-            assert context.node and isinstance(kernel := context.node.operator, Kernel)
+            assert context.node and isinstance(context.node.operator, Kernel)
+            kernel = context.node.operator
             types = [*context.node.inputs, *context.node.outputs]
             code = compile_kernel(kernel, signature_of(types), target)
             self._records[stage, : Stage.AHEAD] = code.count, code.task, next_argument
@@ -84,13 +86,20 @@ class _NativeSegment:
                 self._scratch_bytes, round_up(code.scratch_bytes, _PAGE_BYTES)
             )
             if kernel.streams is not None and (weights := context.inputs[kernel.streams].value):
-                rows = weights.shape[0]
-                ahead = weights.data_ptr, rows, weights.nbytes // rows
+                ahead = weights.data_ptr, *weights.shape[1:]
                 self._records[unannounced:stage, Stage.AHEAD :] = ahead
                 unannounced = stage
 
-    def __call__(self) -> None:
-        pool_of(self._threads).run(self._address, len(self._records), self._scratch_bytes)
+    def __call__(self, seconds: list[float] | None) -> None:
+        stages = len(self._contexts)
+        clock = None if seconds is None else np.zeros(stages + 1, INT64)
+        clock_address = 0 if clock is None else clock.ctypes.data
+        ran = pool_of(self._threads).run(self._address, stages, self._scratch_bytes, clock_address)
+        if ran < stages:
+            run_numpy(self._contexts[ran])
+            raise TensorError(f"{self._contexts[ran].kernel} refused its inputs.")
+        if seconds is not None and clock is not None:
+            seconds += (np.diff(clock) * seconds_per_tick()).tolist()
 
 
 def _arguments(context: KernelContext) -> list[int]:

@@ -6,6 +6,7 @@ stage ends when its tasks have, so a worker that is late or descheduled holds no
 """
 
 import ctypes
+import time
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -14,8 +15,9 @@ from typing import Any
 from oploom.devices.cpu.jit import loader
 from oploom.devices.cpu.jit.flow import Module, call, loop, repeat, when
 from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Var
-from oploom.devices.cpu.jit.values import I64, Index, Value, minimum, select, traced
-from oploom.devices.cpu.targets import Target
+from oploom.devices.cpu.jit.values import I64, Index, Value, intrinsic, minimum, select, traced
+from oploom.devices.cpu.kernel import STREAMS
+from oploom.devices.cpu.targets import TARGETS, Target
 
 # Words that different threads write stand this far apart; CPUs fetch lines in pairs.
 APART = 16
@@ -23,8 +25,7 @@ APART = 16
 # A spin takes some tens of nanoseconds, and a yield some hundreds.
 _SPINS_BEFORE_YIELDING = 4_000
 _SPINS_BEFORE_SLEEPING = 12_000
-_LINES_FETCHED_EACH_SPIN = 4
-_MOST_BYTES_AHEAD = 192 << 10
+_MOST_BYTES_AHEAD = 256 << 10
 
 
 class Stage(IntEnum):
@@ -60,7 +61,11 @@ class Range(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Loops:
-    """`lead(board, records, count)` and `work(board, thread)`. Both release the GIL."""
+    """`lead(board, records, count, clock)` and `work(board, thread)`. Both release the GIL.
+
+    `lead` gives the number of stages that ran: it stops at one whose task count is negative.
+    Unless `clock` is null, it gets the CPU's counter at the start and after each stage.
+    """
 
     lead: Any
     work: Any
@@ -69,12 +74,28 @@ class Loops:
 @cache
 def compile_loops(target: Target) -> Loops:
     def emit(module: Module) -> None:
-        module.define("lead", 3, lambda board, *rest: _Thread(target, board, 0).lead(*rest))
+        module.define("lead", 4, lambda board, *rest: _Thread(target, board, 0).lead(*rest))
         module.define("work", 2, lambda board, thread: _Thread(target, board, thread).work())
 
     address, word = loader.load("loops", target, emit, Loops), ctypes.c_int64
-    lead = ctypes.CFUNCTYPE(word, word, word, word)(address("lead"))
+    lead = ctypes.CFUNCTYPE(word, word, word, word, word)(address("lead"))
     return Loops(lead, ctypes.CFUNCTYPE(word, word, word)(address("work")))
+
+
+@cache
+def seconds_per_tick() -> float:
+    """The period of the counter that `lead` reads, which runs at a fixed rate."""
+    lead, board = compile_loops(TARGETS["generic"]).lead, (ctypes.c_int64 * Board.RANGES)()
+
+    def read() -> tuple[float, int]:
+        ticks = ctypes.c_int64()
+        lead(ctypes.addressof(board), 0, 0, ctypes.addressof(ticks))
+        return time.perf_counter(), ticks.value
+
+    start = read()
+    time.sleep(0.02)
+    end = read()
+    return (end[0] - start[0]) / (end[1] - start[1])
 
 
 class _Thread:
@@ -84,12 +105,18 @@ class _Thread:
         self._number = traced(number)
         self._threads = self._board[Board.THREADS]
         self._spins = Var(0)
-        self._ahead, self._cursor, self._cursor_end = Var(0), Var(0), Var(0)
+        self._ahead, self._stream_bytes, self._cursor, self._cursor_end = (Var(0) for _ in range(4))
 
-    def lead(self, records: Value, stages: Value) -> None:
-        with loop(stages) as stage:
-            record = Pointer.at(records, I64) + stage * len(Stage)
-            tasks = call(record[Stage.COUNT], record[Stage.ARGUMENTS])
+    def lead(self, records: Value, stages: Value, clock: Value) -> Value:
+        def stamp(index: Index) -> None:
+            with when(clock.ne(0)):
+                Pointer.at(clock, I64)[index] = intrinsic("llvm.readcyclecounter", I64, 1)
+
+        stamp(0)
+        stage, count = Var(0), Var(0)
+        with repeat(lambda: (stage.value < stages) & (count.value >= 0)):
+            record = Pointer.at(records, I64) + stage.value * len(Stage)
+            count.value = tasks = call(record[Stage.COUNT], record[Stage.ARGUMENTS])
             alone = (tasks <= 1) | self._threads.eq(1)
             with when(alone), loop(tasks) as task:
                 self._run(record, task)
@@ -98,6 +125,9 @@ class _Thread:
                 self._take_tasks()
                 with repeat(lambda: (self._board + Board.DONE).atomic_load() < tasks):
                     self._wait()
+            stage.value += 1
+            stamp(stage.value)
+        return select(count.value < 0, stage.value - 1, stages)
 
     def work(self) -> None:
         """Return when the pool stops, or has been idle for a few milliseconds."""
@@ -157,20 +187,19 @@ class _Thread:
         with when(ahead.ne(self._ahead.value)):
             start, end = (self._share(rows, self._number + i) * row_bytes for i in range(2))
             self._ahead.value, self._cursor.value = ahead, ahead + start
-            self._cursor_end.value = ahead + minimum(end, start + _MOST_BYTES_AHEAD)
+            self._cursor_end.value = ahead + minimum(end, start + _MOST_BYTES_AHEAD // STREAMS)
+            self._stream_bytes.value = rows * row_bytes
 
     def _wait(self) -> None:
         """One spin. Memory would idle during it, so it fetches weights while there are any."""
-        is_fetching = self._cursor.value < self._cursor_end.value
-        with when(is_fetching):
-            for line in range(_LINES_FETCHED_EACH_SPIN):
-                Pointer.at(self._cursor.value).prefetch(line * CACHE_LINE)
-            self._cursor.value += _LINES_FETCHED_EACH_SPIN * CACHE_LINE
-        with when(~is_fetching):
-            self._spins.value += 1
-            self._target.pause()
-            with when(self._spins.value > _SPINS_BEFORE_YIELDING):
-                call(self._board[Board.YIELD])
+        with when(self._cursor.value < self._cursor_end.value):
+            for stream in range(STREAMS):
+                Pointer.at(self._cursor.value).prefetch(self._stream_bytes.value * stream)
+            self._cursor.value += CACHE_LINE
+        self._spins.value += 1
+        self._target.pause()
+        with when(self._spins.value > _SPINS_BEFORE_YIELDING):
+            call(self._board[Board.YIELD])
 
     def _share(self, count: Value, thread: Value) -> Value:
         return count * thread // self._threads

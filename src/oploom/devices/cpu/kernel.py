@@ -19,6 +19,7 @@ from oploom.tensor import DType, TensorType
 
 # Handing out less work than this costs more than it saves.
 TASK_ELEMENTS = 16384
+STREAMS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +55,10 @@ class Kernel(Operator):
     """
 
     streams: ClassVar[int | None] = None
-    """An input whose rows the tasks read in order, and that idle threads may fetch ahead."""
+    """An input of [STREAMS, rows, bytes] whose rows tasks read in order. Idle threads fetch it."""
 
     def task_count(self, *operands: Any) -> Index:
+        """If it is negative, the plan stops here, and calls `run` to raise the reason."""
         raise NotImplementedError
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Any) -> None:

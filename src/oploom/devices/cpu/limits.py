@@ -11,9 +11,9 @@ from oploom.devices.cpu.device import CpuDevice
 from oploom.devices.cpu.jit.flow import loop
 from oploom.devices.cpu.jit.memory import Scratch, Var
 from oploom.devices.cpu.jit.values import I32, LANES, Index, Value, constant, traced
-from oploom.devices.cpu.kernel import Kernel, Operand
+from oploom.devices.cpu.kernel import STREAMS, Kernel, Operand
 from oploom.devices.cpu.kernels.linear_layout import choose_products
-from oploom.devices.cpu.kernels.tiles import MAX_ROWS, MAX_STRIPS, Matrix, Tile
+from oploom.devices.cpu.kernels.tiles import Matrix, Products, Tile
 from oploom.devices.cpu.targets import Target
 from oploom.host.resources import available_memory
 from oploom.runtime import Executor, Plan
@@ -21,7 +21,6 @@ from oploom.tensor import FLOAT32, TensorType
 
 _READ_BYTES = 1 << 30
 _TASK_BYTES = 1 << 20
-_STREAMS = 4
 _STRIP_BYTES = 4096
 _ROUNDS = 9
 
@@ -69,9 +68,9 @@ class _Probe(Kernel):
 class _Read(_Probe):
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         data, out = operands
-        total, stream = Var(constant(0, I32, LANES)), data.row_size // _STREAMS
+        total, stream = Var(constant(0, I32, LANES)), data.row_size // STREAMS
         with loop(0, stream, LANES) as at:
-            for i in range(_STREAMS):
+            for i in range(STREAMS):
                 total.value += data.row(index).load(at + i * stream)
         out.row(index).store(0, total.value)
 
@@ -97,7 +96,7 @@ class _Multiply(_Probe):
         first, *others = (total for _, _, total in tile.cells(sums))
         out.row(index).store(0, sum(others, first))
 
-    def _shape(self, target: Target) -> tuple[Any, int, int]:
+    def _shape(self, target: Target) -> tuple[Products, int, int]:
         products = choose_products(target, quantized=True, stored=FLOAT32)
-        rows = min(MAX_ROWS, products.capacity(target))
-        return products, rows, min(MAX_STRIPS, products.capacity(target) // rows)
+        rows = products.height(target)
+        return products, rows, products.width(target, rows)

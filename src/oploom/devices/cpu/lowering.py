@@ -7,9 +7,10 @@ from typing import Any
 from oploom import ops
 from oploom.devices.cpu.kernel import Kernel
 from oploom.devices.cpu.kernels.attention import AttendPages, MergeSpans, partials_type
+from oploom.devices.cpu.kernels.checks import RefuseBadIndices
 from oploom.devices.cpu.kernels.elementwise import FORMULAS, MapElements, PickRows, SwigluRows
 from oploom.devices.cpu.kernels.kv_pages import PageFormat, WritePages
-from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, choose_products
+from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, Strip, choose_products
 from oploom.devices.cpu.kernels.matmul import PackedMatmul
 from oploom.devices.cpu.kernels.norms import RMSNormRows
 from oploom.devices.cpu.kernels.packing import PackActivations, PackWeights
@@ -44,9 +45,10 @@ def _linear(node: Node, settings: Settings) -> list[Node]:
     products = choose_products(settings.target, quantized, first.type.dtype)
     depth = Depth(products, first.type.shape[1])
     columns = Columns(tuple(weight.type.shape[0] for weight in roles.weights), op.gated)
-    weights = Node.infer(node.name, PackWeights(depth, columns), [*roles.weights, *roles.biases])
+    strip = Strip(depth, op.biased)
+    weights = Node.infer(node.name, PackWeights(strip, columns), [*roles.weights, *roles.biases])
     rows = Node.infer(node.name, PackActivations(depth, op.norm_eps), [roles.x, *roles.norm])
-    product = PackedMatmul(depth, columns, op.biased, op.residual)
+    product = PackedMatmul(strip, columns, op.residual)
     inputs = [*rows.outputs, *weights.outputs, *roles.residual]
     return [weights, rows, Node(node.name, product, inputs, node.outputs)]
 
@@ -76,6 +78,7 @@ _CACHE_WRITE = replace(_as_kernel(lambda op, node: WritePages()), accepts=_has_c
 LOWERINGS: dict[str, Lowering] = {
     **{kind.__name__: _as_kernel(lambda op, node: MapElements(op)) for kind in FORMULAS},
     "CacheWrite": _CACHE_WRITE,
+    "CheckIndices": _as_kernel(lambda op, node: RefuseBadIndices(op)),
     "Embedding": _as_kernel(lambda op, node: PickRows()),
     "FusedLinear": Lowering(_linear),
     "GatherRows": _as_kernel(lambda op, node: PickRows()),

@@ -38,8 +38,8 @@ class Pool:
             self.stop()
             raise DeviceError(f"Cannot start {threads} threads: {error}.") from error
 
-    def run(self, records: int, stages: int, scratch_bytes: int) -> None:
-        """Run the stages whose records are at that address, in one native call."""
+    def run(self, records: int, stages: int, scratch_bytes: int, clock: int = 0) -> int:
+        """Run the stages whose records are at that address, in one native call. See `Loops`."""
         board = self._board
         with self._turn:
             if scratch_bytes > board[Board.SCRATCH_BYTES]:
@@ -50,7 +50,7 @@ class Pool:
                 with self._wake:
                     board[Board.ACTIVE] = 1
                     self._wake.notify_all()
-                self._loops.lead(self._address, records, stages)
+                return int(self._loops.lead(self._address, records, stages, clock))
             finally:
                 board[Board.ACTIVE] = 0
 

@@ -5,7 +5,7 @@ import platform
 from dataclasses import dataclass
 from functools import cache
 
-from llvmlite import binding
+from llvmlite import binding, ir
 
 from oploom.devices.cpu.jit.values import (
     F32,
@@ -15,6 +15,7 @@ from oploom.devices.cpu.jit.values import (
     U8,
     U32,
     Value,
+    builder,
     call_declared,
     fma,
     intrinsic,
@@ -35,8 +36,8 @@ class Target:
     cpu: str
     features: tuple[str, ...]
     register_bits: int
-    sums: int
-    """How many 16-lane sums a register tile may hold, leaving room for its operands."""
+    vectors: int
+    """How many 16-lane vectors a register tile may hold, leaving room for temporaries."""
     byte_pairs: bool = False
     """Whether int8 products go through `pair_products`, for want of a real dot product."""
     bfloat16_pairs: bool = False
@@ -88,10 +89,19 @@ class Target:
         products = unsigned.view(U8).to(I16) * signed.view(I8).to(I16)
         return products[0::2] + products[1::2]
 
+    def settle(self, x: Value) -> Value:
+        """The same value, computed by now. It keeps LLVM from regrouping sums until they spill."""
+        if "avx2" not in self.features:
+            return x
+        pieces = []
+        for piece in self._registers(x):
+            kind = ir.FunctionType(piece.ir.type, [piece.ir.type])
+            settled = builder().asm(kind, "", "=v,0", [piece.ir], side_effect=True)
+            pieces.append(Value(settled, piece.dtype, piece.lanes))
+        return join(pieces)
+
     def pause(self) -> None:
         """Tell the core that this thread is spinning."""
-        from llvmlite import ir
-
         if self.architecture == "x86_64":
             call_declared("llvm.x86.sse2.pause", ir.VoidType(), [])
         elif self.architecture == "aarch64":
@@ -103,12 +113,13 @@ class Target:
 
     def _by_register(self, name: str, like: Value, *arguments: Value) -> Value:
         """Call an intrinsic on each register's worth of 512-bit arguments."""
-        pieces = 512 // self.register_bits
-        results = []
-        for i in range(pieces):
-            parts = [a[i * a.lanes // pieces : (i + 1) * a.lanes // pieces] for a in arguments]
-            results.append(intrinsic(name, like.dtype, like.lanes // pieces, *parts))
-        return join(results)
+        lanes = like.lanes * self.register_bits // 512
+        pieces = zip(*map(self._registers, arguments), strict=True)
+        return join([intrinsic(name, like.dtype, lanes, *piece) for piece in pieces])
+
+    def _registers(self, x: Value) -> list[Value]:
+        lanes = self.register_bits // (8 * x.dtype.itemsize)
+        return [x[start : start + lanes] for start in range(0, x.lanes, lanes)]
 
 
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -124,14 +135,16 @@ TARGETS = {
             "x86-64-v4",
             (*_V4, "avx512bf16"),
             register_bits=512,
-            sums=24,
+            vectors=28,
             bfloat16_pairs=True,
             tuning=_WHOLE,
         ),
-        Target("avx512", "x86-64-v4", _V4, register_bits=512, sums=24, tuning=_WHOLE),
-        Target("avxvnni", "x86-64-v3", (*_V3, "avxvnni"), register_bits=256, sums=6, tuning=_WHOLE),
-        Target("avx2", "x86-64-v3", _V3, register_bits=256, sums=6, byte_pairs=True),
-        Target("generic", "", (), register_bits=128, sums=3),
+        Target("avx512", "x86-64-v4", _V4, register_bits=512, vectors=28, tuning=_WHOLE),
+        Target(
+            "avxvnni", "x86-64-v3", (*_V3, "avxvnni"), register_bits=256, vectors=7, tuning=_WHOLE
+        ),
+        Target("avx2", "x86-64-v3", _V3, register_bits=256, vectors=7, byte_pairs=True),
+        Target("generic", "", (), register_bits=128, vectors=4),
     )
 }
 """The fastest first."""

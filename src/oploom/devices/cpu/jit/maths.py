@@ -22,7 +22,8 @@ LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
 
-# A Chebyshev fit of 2**f for |f| <= 1/2, with a relative error of 2e-7.
+# Chebyshev fits of 2**f for |f| <= 1/2, with relative errors of 4e-6 and 2e-7.
+_ROUGH_EXP2 = (1, 0.69312105, 0.24022349, 0.055921976, 0.0096663685)
 _EXP2 = (1.0, 0.69314718, 0.24022107, 0.05550357, 0.009676032, 0.0013390863)
 
 Size = TypeVar("Size", int, Value)
@@ -70,12 +71,14 @@ def sqrt(x: Value) -> Value:
     return x.apply("sqrt")
 
 
-def exp2(x: Value, at_most_zero: bool = False) -> Value:
+def exp2(x: Value, at_most_zero: bool = False, rough: bool = False) -> Value:
     """2**x. It is exactly 0 from -127 down and infinite from 128 up, and NaN stays NaN."""
     x = maximum(-127.0, x if at_most_zero else minimum(128.0, x))
     shifted = x + (_ROUNDER + 127)
     fraction = x - (shifted - (_ROUNDER + 127))
-    return polynomial(fraction, _EXP2) * (shifted.view(I32) << 23).view(F32)
+    return polynomial(fraction, _ROUGH_EXP2 if rough else _EXP2) * (shifted.view(I32) << 23).view(
+        F32
+    )
 
 
 def silu(x: Value) -> Value:

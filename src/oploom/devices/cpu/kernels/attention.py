@@ -34,7 +34,12 @@ from oploom.devices.cpu.jit.values import (
     select,
 )
 from oploom.devices.cpu.kernel import Kernel, Operand
-from oploom.devices.cpu.kernels.kv_pages import LARGEST_SHORT, HeadEncoder, PageFormat
+from oploom.devices.cpu.kernels.kv_pages import (
+    LARGEST_SHORT,
+    LARGEST_VALUE,
+    HeadEncoder,
+    PageFormat,
+)
 from oploom.devices.cpu.kernels.tiles import Matrix, Shorts, tiles
 from oploom.devices.cpu.targets import Target
 from oploom.ops import PAGE_TOKENS
@@ -161,10 +166,10 @@ class _Run:
 
         self.encoder = HeadEncoder(page, scratch)
         self.codes, self.scales = rows_of(page.padded // 2), rows_of(2)
-        # A row holds the integer scores, then the float ones, then the int16 weights.
+        # A row holds scores, which still lack the query's scale, and later its int16 weights.
         self.scores = rows_of(SPAN + CACHE_LINE // F32.itemsize)
         self.latest, self.merged = rows_of(Partial.size(page)), rows_of(Partial.size(page))
-        self.key_scales, self.value_scales = scratch.take(F32, SPAN), scratch.take(F32, SPAN)
+        self.value_scales = scratch.take(F32, SPAN)
 
     def attend(self, scale: float, own_span: Value, is_split: Value) -> None:
         keys = Var(0)
@@ -182,7 +187,7 @@ class _Run:
             self._score(start, count)
             for query, row, _ in self._queries():
                 self._soften(query, self.positions.index(row) + 1 - start, count)
-            self._weigh(start, count)
+            self._weigh(start, count, keys.value)
             for query, row, head in self._queries():
                 with when(self.positions.index(row) >= start):
                     self._hand_over(query, _stored(self.partials, own_span, row, head), is_split)
@@ -195,13 +200,15 @@ class _Run:
     def _score(self, start: Value, count: Value) -> None:
         page = self.page
         for offset, head in self._pages(start, count):
+            for at in range(0, 2 * PAGE_TOKENS, LANES):
+                page.key_scales(head).prefetch(at)
             for tile in tiles(Shorts(), self.target, self.count, PAGE_TOKENS // LANES):
                 sums = tile.start()
                 tile.multiply(sums, self.codes, page.keys(head), page.padded // 2, page.key_bytes)
                 for query, column, total in tile.cells(sums):
-                    self.scores[query].view(I32).store(offset + column, total)
+                    scaled = total.to(F32) * page.key_scales(head).load(column)
+                    self.scores[query].view(F32).store(offset + column, scaled)
             for at in range(0, PAGE_TOKENS, LANES):
-                self.key_scales.store(offset + at, page.key_scales(head).load(at))
                 self.value_scales.store(offset + at, page.value_scales(head).load(at))
 
     def _soften(self, query: Value, visible: Value, count: Value) -> None:
@@ -212,39 +219,41 @@ class _Run:
 
         peak = Var(constant(_LOWEST, F32, LANES))
         for at, seen in _visible_vectors(visible):
-            x = scores.view(I32).load(at).to(F32) * (self.key_scales.load(at) * query_scale)
-            x = x if seen is None else select(seen, x, _LOWEST)
-            scores.store(at, x)
-            peak.value = maximum(peak.value, x)
+            peak.value = maximum(peak.value, _hide(scores.load(at), seen, _LOWEST))
         top = max_lanes(peak.value)
 
-        weight, scaled = Var(constant(0, F32, LANES)), Var(constant(0, F32, LANES))
+        weight, scaled, largest = (Var(constant(0, F32, LANES)) for _ in range(3))
         for at, seen in _visible_vectors(visible):
-            p = exp2(scores.load(at) - top, at_most_zero=True)
-            x = p * self.value_scales.load(at)
-            # The rest of a page may hold anything that an earlier request left there.
-            x = x if seen is None else select(seen, x, 0.0)
+            p = exp2((scores.load(at) - top) * query_scale, at_most_zero=True, rough=True)
+            x = _hide(p * self.value_scales.load(at), seen, 0.0)
             scores.store(at, x)
-            weight.value += p
+            weight.value += _hide(p, seen, 0.0)
             scaled.value += x
+            largest.value = maximum(largest.value, x)
 
-        # The weights add up to the largest code, so that their sum of products fits int32.
-        step = sum_lanes(scaled.value) * (1 / LARGEST_SHORT)
+        # Each weight must fit int16, and their products with the values int32.
+        step = maximum(
+            max_lanes(largest.value) * (1 / LARGEST_SHORT),
+            sum_lanes(scaled.value) * (1 / (2**31 // LARGEST_VALUE - SPAN)),
+        )
         factor, end = reciprocal_or_zero(step), ceil_div(visible, LANES) * LANES
         with loop(0, end, LANES) as at:
             scores.view(I16).store(at, scale_to_int(scores.load(at), factor).to(I16))
         with loop(end, count, LANES) as at:
             scores.view(I16).store(at, constant(0, I16, LANES))
-        latest.peak[0], latest.weight[0] = top, sum_lanes(weight.value)
+        latest.peak[0], latest.weight[0] = top * query_scale, sum_lanes(weight.value)
         self._scales(query)[1] = step
 
-    def _weigh(self, start: Value, count: Value) -> None:
+    def _weigh(self, start: Value, count: Value, keys: Value) -> None:
+        """Sum the values, and meanwhile fetch the keys of the next span."""
         for tile in tiles(Shorts(), self.target, self.count, self.page.padded // LANES):
             sums = tile.start()
             for offset, head in self._pages(start, count):
                 weights = self.scores.shifted(offset=offset * I16.itemsize)
                 steps = ceil_div(minimum(count - offset, PAGE_TOKENS), 2)
-                tile.multiply(sums, weights, self.page.values(head), steps)
+                values = self.page.values(head)
+                later = self._head(minimum(start + offset + SPAN, keys - 1))
+                tile.multiply(sums, weights, values, steps, later.address - values.start.address)
             for query, column, total in tile.cells(sums):
                 self.latest[query].view(F32).store(column, total.to(F32) * self._scales(query)[1])
 
@@ -263,8 +272,11 @@ class _Run:
 
     def _pages(self, start: Value, count: Value) -> Iterator[tuple[Value, Pointer]]:
         with loop(0, count, PAGE_TOKENS) as offset:
-            number = self.page_table.index(self.first_entry + (start + offset) // PAGE_TOKENS)
-            yield offset, self.page.locate(self.cache, number, self.kv_head)
+            yield offset, self._head(start + offset)
+
+    def _head(self, position: Value) -> Pointer:
+        number = self.page_table.index(self.first_entry + position // PAGE_TOKENS)
+        return self.page.locate(self.cache, number, self.kv_head)
 
     def _partial(self, rows: Matrix, query: Value) -> Partial:
         return Partial(rows[query].view(F32), self.page)
@@ -310,6 +322,11 @@ def _spans_to_split(positions: Operand) -> Value:
 def _stored(partials: Operand, span: Value, row: Value, head: Value) -> Pointer:
     _, heads, size = partials.row_shape
     return partials.row(span) + (row * heads + head) * size
+
+
+def _hide(x: Value, seen: Value | None, instead: float) -> Value:
+    """The rest of a page may hold anything that an earlier request left there."""
+    return x if seen is None else select(seen, x, instead)
 
 
 def _visible_vectors(visible: Value) -> Iterator[tuple[Value, Value | None]]:

@@ -7,16 +7,14 @@ space, and multiplied at twice the rate of float32. One head of one page holds t
 
 from dataclasses import dataclass
 
-from oploom.devices.cpu.jit.flow import loop
+from oploom.devices.cpu.jit.flow import loop, when
 from oploom.devices.cpu.jit.maths import (
-    magnitude_bits,
-    max_lanes,
     reciprocal_or_zero,
     round_up,
     scale_to_int,
     sqrt,
 )
-from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
+from oploom.devices.cpu.jit.memory import Pointer, Scratch
 from oploom.devices.cpu.jit.values import (
     F32,
     I16,
@@ -26,10 +24,10 @@ from oploom.devices.cpu.jit.values import (
     Index,
     Value,
     constant,
-    maximum,
 )
 from oploom.devices.cpu.kernel import Kernel, Operand, Split
 from oploom.devices.cpu.kernels.norms import sum_of_squares
+from oploom.devices.cpu.kernels.quantize import largest_magnitude
 from oploom.devices.cpu.kernels.rotary import copy_head
 from oploom.devices.cpu.kernels.tiles import Matrix
 from oploom.devices.cpu.targets import Target
@@ -37,6 +35,8 @@ from oploom.ops import PAGE_TOKENS
 from oploom.tensor import TensorType
 
 LARGEST_SHORT = 32767
+LARGEST_VALUE = 8191
+"""The bits that values give up go to their weights, as the two share the range of an int32 sum."""
 
 
 @dataclass(frozen=True)
@@ -81,19 +81,17 @@ class HeadEncoder:
         self._floats.store(page.padded - LANES, constant(0, F32, LANES))
 
     def by_length(self, x: Pointer, angles: Operand | None, row: Value, codes: Pointer) -> Value:
-        """Scale the vector's length to the largest code, so that no dot product of two overflows."""
+        """Scale its length to the largest code, so that no dot product of two overflows."""
         copy_head(x, self._page.head_size, self._floats, angles, row)
-        return self._write(sqrt(sum_of_squares(self._floats, self._page.padded)), codes)
+        length = sqrt(sum_of_squares(self._floats, self._page.padded))
+        return self._write(length * (1 / LARGEST_SHORT), codes)
 
     def by_peak(self, x: Pointer, row: Value, codes: Pointer) -> Value:
         copy_head(x, self._page.head_size, self._floats, None, row)
-        peak = Var(constant(0, I32, LANES))
-        with loop(0, self._page.padded, LANES) as at:
-            peak.value = maximum(peak.value, magnitude_bits(self._floats.load(at)))
-        return self._write(max_lanes(peak.value).view(F32), codes)
+        peak = largest_magnitude(self._floats, self._page.padded)
+        return self._write(peak * (1 / LARGEST_VALUE), codes)
 
-    def _write(self, largest: Value, codes: Pointer) -> Value:
-        scale = largest * (1 / LARGEST_SHORT)
+    def _write(self, scale: Value, codes: Pointer) -> Value:
         factor = reciprocal_or_zero(scale)
         with loop(0, self._page.padded, LANES) as at:
             codes.store(at, scale_to_int(self._floats.load(at), factor).to(I16))
@@ -122,11 +120,13 @@ class WritePages(Kernel):
             )
 
             turn = angles[0] if angles else None
-            page.key_scales(head)[token] = encoder.by_length(k.row(row) + at, turn, row, codes)
             lane = page.keys(head)[token // LANES].view(I32) + token % LANES
+            with when(k.length < LANES), loop(page.padded // 2) as pair:
+                lane.prefetch(pair * LANES)  # Stores would wait for these lines one by one.
+            page.key_scales(head)[token] = encoder.by_length(k.row(row) + at, turn, row, codes)
             with loop(0, page.padded // 2, LANES // 2) as first:
-                for pair in range(LANES // 2):
-                    lane[(first + pair) * LANES] = codes.view(I32)[first + pair]
+                for i in range(LANES // 2):
+                    lane[(first + i) * LANES] = codes.view(I32)[first + i]
 
             page.value_scales(head)[token] = encoder.by_peak(v.row(row) + at, row, codes)
             with loop(page.padded // LANES) as strip:
@@ -136,4 +136,4 @@ class WritePages(Kernel):
 
     def _split(self, k: Operand) -> Split:
         kv_heads, size = k.row_shape
-        return Split(k.length * kv_heads, 4 * size)
+        return Split(k.length * kv_heads, 32 * size)

@@ -1,11 +1,14 @@
 """How a linear layer's weights and activations lie in memory for its matrix product.
 
-The depth is cut into spans, so that the working set stays in cache. Activations have a scale for
-each span, and weights one for each output.
+The depth is cut into spans, so that the working set stays in cache. In int8, each row of weights
+and of activations has a scale for each span.
 
-Weights are panels of 64 outputs: [span][strip][elements], then 64 scales, then 64 biases if there
-are any. Activations are blocks of rows: [span][row][record], and a record ends with its scale and
-the value that its sums start from.
+A panel is 64 outputs, in four strips. Weights are [4][panels][strip], so a thread that walks the
+panels reads four long streams, which is what keeps a memory system busiest. A strip holds its
+scales, its biases, then its elements.
+
+Activations are blocks of rows: [span][row][record]. A record ends with its scale and the value that
+its sums start from.
 """
 
 from collections.abc import Iterator
@@ -15,6 +18,7 @@ from oploom.devices.cpu.jit.flow import loop
 from oploom.devices.cpu.jit.maths import ceil_div, round_up
 from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer
 from oploom.devices.cpu.jit.values import F32, I32, LANES, U8, Index, Value, minimum
+from oploom.devices.cpu.kernel import Operand
 from oploom.devices.cpu.kernels.rotation import ROTATION_UNIT
 from oploom.devices.cpu.kernels.tiles import (
     MAX_STRIPS,
@@ -32,8 +36,8 @@ PANEL = MAX_STRIPS * LANES
 BLOCK_ROWS = 48
 
 _TRAILER_BYTES = 8
-# Short spans also win back the precision that the bounds of BytePairs cost.
-_LONGEST_SPAN = {BytePairs: 256, Bytes: 1024, Bfloat16Pairs: 512, Floats: 256}
+# Short spans win back the precision that the bounds of BytePairs cost.
+_LONGEST_SPAN = {BytePairs: 4 * BytePairs.PLANE_BYTES, Bytes: 1024, Bfloat16Pairs: 512, Floats: 256}
 
 
 def choose_products(target: Target, quantized: bool, stored: DType) -> Products:
@@ -84,31 +88,46 @@ class Depth:
         return self.scale(record).view(I32) + 1
 
     @property
-    def span_bytes(self) -> int:
-        """The weights of one span of one panel."""
-        return self.span * PANEL * self.products.element.itemsize
-
-    def strips(self, panel: Pointer, span: Value, length: Index) -> Matrix:
-        strip_bytes = length * (LANES * self.products.element.itemsize)
-        return Matrix(panel + span * self.span_bytes, strip_bytes)
-
-    def scales(self, panel: Pointer) -> Pointer:
-        return (panel + self._code_bytes).view(F32)
-
-    def biases(self, panel: Pointer) -> Pointer:
-        return self.scales(panel) + PANEL
-
-    def panel_bytes(self, biased: bool) -> int:
-        return self._code_bytes + (1 + biased) * PANEL * F32.itemsize
-
-    @property
-    def _code_bytes(self) -> int:
-        return self.padded * PANEL * self.products.element.itemsize
-
-    @property
     def _record_bytes(self) -> int:
-        codes = self.span // self.products.depth * self.products.row_step
-        return round_up(codes + _TRAILER_BYTES, CACHE_LINE // 4)
+        return round_up(self.products.row_bytes(self.span) + _TRAILER_BYTES, CACHE_LINE // 4)
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The weights of 16 outputs."""
+
+    depth: Depth
+    biased: bool
+
+    def weights_type(self, panels: int) -> TensorType:
+        size = self._header_bytes + self.element_bytes(self.depth.padded)
+        return TensorType((MAX_STRIPS, panels, size), U8)
+
+    def of_panel(self, weights: Operand, panel: Value) -> Matrix:
+        return Matrix(weights.data + panel * weights.row_shape[1], weights.row_size)
+
+    def scales(self, strip: Pointer, span: Value) -> Pointer:
+        return strip.view(BFLOAT16) + span * LANES
+
+    def biases(self, strip: Pointer) -> Pointer:
+        return (strip + self._scale_bytes).view(F32)
+
+    def elements(self, strips: Matrix, span: Value) -> Matrix:
+        return strips.shifted(
+            offset=span * self.element_bytes(self.depth.span) + self._header_bytes
+        )
+
+    def element_bytes(self, length: int) -> int:
+        return length * LANES * self.depth.products.element.itemsize
+
+    @property
+    def _scale_bytes(self) -> int:
+        count = self.depth.span_count * LANES * isinstance(self.depth.products, Bytes)
+        return round_up(count * BFLOAT16.itemsize, CACHE_LINE)
+
+    @property
+    def _header_bytes(self) -> int:
+        return self._scale_bytes + self.biased * LANES * F32.itemsize
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from oploom.devices.cpu.jit.flow import loop, when
 from oploom.devices.cpu.jit.maths import ceil_div, silu
-from oploom.devices.cpu.jit.memory import Pointer, Scratch
-from oploom.devices.cpu.jit.values import F32, LANES, Index, Value, constant, fma, minimum
+from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Scratch
+from oploom.devices.cpu.jit.values import F32, LANES, Index, Value, constant, fma, minimum, select
 from oploom.devices.cpu.kernel import Kernel, Operand
-from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, PANEL, Columns, Depth
-from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, Bytes, tiles
+from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, PANEL, Columns, Strip
+from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, Bytes, Matrix, Tile, tiles
 from oploom.devices.cpu.targets import Target
 
 
@@ -22,9 +22,8 @@ class PackedMatmul(Kernel):
 
     streams = 1
 
-    depth: Depth
+    strip: Strip
     columns: Columns
-    biased: bool
     residual: bool
 
     def task_count(self, *operands: Operand) -> Index:
@@ -37,8 +36,9 @@ class PackedMatmul(Kernel):
         blocks = ceil_div(all_rows, BLOCK_ROWS)
         panel, block = index // blocks, index % blocks
         rows = minimum(all_rows - block * BLOCK_ROWS, BLOCK_ROWS)
+        strips = self.strip.of_panel(weights, panel)
         totals = scratch.take(F32, BLOCK_ROWS * PANEL)
-        self._multiply(target, activations.row(block), rows, weights.row(panel), totals)
+        self._multiply(target, activations.row(block), rows, strips, totals)
 
         step = self.columns.per_panel
         for out, (width, panels) in zip(rest, self.columns.outputs, strict=True):
@@ -53,38 +53,47 @@ class PackedMatmul(Kernel):
                     at = (block * BLOCK_ROWS + row) * width + (panel - panels.start) * step
                     addend = residual and residual + at
                     sums = totals + row * PANEL
-                    self._finish(sums, weights.row(panel), addend, out.data + at, count)
+                    self._finish(sums, strips, addend, out.data + at, count)
 
     def _rows(self, last_output: Operand) -> Value:
         return last_output.size // self.columns.widths[-1]
 
     def _multiply(
-        self, target: Target, block: Pointer, rows: Value, panel: Pointer, totals: Pointer
+        self, target: Target, block: Pointer, rows: Value, strips: Matrix, totals: Pointer
     ) -> None:
-        depth, products = self.depth, self.depth.products
-        is_integer = isinstance(products, Bytes)
+        strip, depth, products = self.strip, self.strip.depth, self.strip.depth.products
         with loop(0, rows * PANEL, LANES) as at:
             totals.store(at, constant(0, F32, LANES))
         for span, length in depth.spans():
-            records, strips = depth.records(block, span), depth.strips(panel, span, length)
+            records, elements = depth.records(block, span), strip.elements(strips, span)
 
-            def first_sum(row: Value, records=records) -> Value:
+            def first_sum(row: Value, records: Matrix = records) -> Value:
                 return depth.first_sum(records[row])[0]
 
             for tile in tiles(products, target, rows, MAX_STRIPS):
                 sums = tile.start(first_sum if type(products) is Bytes else None)
-                tile.multiply(sums, records, strips, length // products.depth, depth.span_bytes)
+                tile.multiply(sums, records, elements, length // products.depth, self._ahead(tile))
                 for row, column, total in tile.cells(sums):
                     cell = totals + row * PANEL + column
-                    scale = depth.scale(records[row])[0] if is_integer else 1.0
-                    cell.store(0, fma(total.to(F32), scale, cell.load()))
+                    if isinstance(products, Bytes):
+                        scaled = total.to(F32) * strip.scales(strips[column // LANES], span).load()
+                        cell.store(0, fma(scaled, depth.scale(records[row])[0], cell.load()))
+                    else:
+                        cell.store(0, total + cell.load())
+
+    def _ahead(self, tile: Tile) -> Index:
+        """A tile that streams a whole panel needs only a nudge. Others fetch the next span."""
+        next_span = self.strip.element_bytes(self.strip.depth.span)
+        if tile.strips < MAX_STRIPS:
+            return next_span
+        return select(tile.row.eq(0), 6 * CACHE_LINE, next_span)
 
     def _finish(
-        self, sums: Pointer, panel: Pointer, addend: Pointer | None, out: Pointer, width: int
+        self, sums: Pointer, strips: Matrix, addend: Pointer | None, out: Pointer, width: int
     ) -> None:
         def result(column: int) -> Value:
-            y = sums.load(column) * self.depth.scales(panel).load(column)
-            return y + self.depth.biases(panel).load(column) if self.biased else y
+            y = sums.load(column)
+            return y + self.strip.biases(strips[column // LANES]).load() if self.strip.biased else y
 
         for column in range(0, width, LANES):
             count, y = min(LANES, width - column), result(column)

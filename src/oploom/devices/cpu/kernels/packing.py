@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from oploom.devices.cpu.jit.flow import loop, vectors, when
 from oploom.devices.cpu.jit.maths import round_up
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
-from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, U8, Index, Value, constant, traced
+from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, U8, Index, Value, constant
 from oploom.devices.cpu.kernel import Kernel, Operand, Split
-from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, PANEL, Columns, Depth
+from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, PANEL, Columns, Depth, Strip
 from oploom.devices.cpu.kernels.norms import rms_normalize
 from oploom.devices.cpu.kernels.quantize import quantize_activations, quantize_weights
 from oploom.devices.cpu.kernels.rotation import rotate, rotation_gain
-from oploom.devices.cpu.kernels.tiles import Bfloat16Pairs, Bytes
+from oploom.devices.cpu.kernels.tiles import Bfloat16Pairs, BytePairs, Bytes
 from oploom.devices.cpu.targets import Target
 from oploom.tensor import BFLOAT16, TensorType
 
@@ -20,34 +20,43 @@ from oploom.tensor import BFLOAT16, TensorType
 class PackWeights(Kernel):
     """Inputs: the weights of each part, then their biases, if there are any."""
 
-    depth: Depth
+    strip: Strip
     columns: Columns
 
     def infer_shape(self, *inputs: TensorType) -> TensorType:
-        biased = len(inputs) > len(self.columns.widths)
-        return TensorType((self.columns.panels, self.depth.panel_bytes(biased)), U8)
+        return self.strip.weights_type(self.columns.panels)
 
     def task_count(self, *operands: Operand) -> Index:
         return self.columns.panels
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         *inputs, packed = operands
-        depth, parts, panel = self.depth, len(self.columns.widths), packed.row(index)
+        strip, depth, parts = self.strip, self.strip.depth, len(self.columns.widths)
+        strips = strip.of_panel(packed, index)
         row = scratch.take(F32, depth.padded)
-        codes = scratch.take(depth.products.element, depth.padded)
+        codes = scratch.take(U8, depth.products.row_bytes(depth.span)).view(depth.products.element)
         with loop(PANEL) as column:
+            number, lane = column // LANES, column % LANES
             _zero(row, 0, depth.padded)
             bias = Var(0.0)
             for part in range(parts):
                 source, is_mine = self._source_row(part, index, column)
                 with when(is_mine):
                     _copy(inputs[part].row(source), depth.width, row)
-                    if len(inputs) > parts:
+                    if strip.biased:
                         bias.value = inputs[parts + part].data[source]
-            depth.scales(panel)[column] = self._encode(row, codes)
-            if len(inputs) > parts:
-                depth.biases(panel)[column] = bias.value
-            self._scatter(codes, panel, column)
+            if strip.biased:
+                strip.biases(strips[number])[lane] = bias.value
+            if isinstance(depth.products, Bytes):
+                rotate(row, depth.padded)
+            for span, length in depth.spans():
+                values = row + span * depth.span
+                if isinstance(depth.products, Bytes):
+                    scale = quantize_weights(depth.products, values, length, codes)
+                    strip.scales(strips[number], span)[lane] = scale
+                else:
+                    _convert(values, length, codes)
+                self._scatter(codes, length, strip.elements(strips, span)[number], lane)
 
     def _source_row(self, part: int, panel: Value, column: Value) -> tuple[Value, Value]:
         """Which row of a part's weights a column holds, and whether it holds one of that part."""
@@ -57,22 +66,14 @@ class PackWeights(Kernel):
         is_mine = (row >= 0) & (row < width)
         return row, is_mine & (column // columns.per_panel).eq(part if columns.gated else 0)
 
-    def _encode(self, row: Pointer, codes: Pointer) -> Value:
-        products, width = self.depth.products, self.depth.padded
-        if isinstance(products, Bytes):
-            rotate(row, width)
-            return quantize_weights(products, row, width, codes) * (1 / rotation_gain(width))
-        _copy(row, width, codes)
-        return traced(1.0)
-
-    def _scatter(self, codes: Pointer, panel: Pointer, column: Value) -> None:
-        depth, group = self.depth, self.depth.products.group
-        unit = I16 if group * codes.dtype.itemsize == 2 else I32
-        for span, length in depth.spans():
-            source = (codes + span * depth.span).view(unit)
-            lane = depth.strips(panel, span, length)[column // LANES].view(unit) + column % LANES
-            with loop(length // group) as i:
-                lane[i * LANES] = source[i]
+    def _scatter(self, codes: Pointer, length: Index, strip: Pointer, lane: Value) -> None:
+        products = self.strip.depth.products
+        unit = I16 if products.group * products.element.itemsize == 2 else I32
+        planes = products.depth // products.group
+        with loop(length // products.depth) as step:
+            for plane in range(planes):
+                word = (codes + plane * BytePairs.PLANE_BYTES).view(unit)[step]
+                strip.view(unit)[(step * planes + plane) * LANES + lane] = word
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,11 @@ class PackActivations(Kernel):
         depth, products = self.depth, self.depth.products
         if isinstance(products, Bytes):
             scale, first_sum = quantize_activations(products, values, length, record)
-            depth.scale(record)[0], depth.first_sum(record)[0] = scale, first_sum
-            return
-        out = record.view(BFLOAT16 if isinstance(products, Bfloat16Pairs) else F32)
-        with loop(0, length, LANES) as at:
-            out.store(at, values.load(at))
+            depth.scale(record)[0] = scale * (1 / rotation_gain(depth.padded))
+            depth.first_sum(record)[0] = first_sum
+        else:
+            dtype = BFLOAT16 if isinstance(products, Bfloat16Pairs) else F32
+            _convert(values, length, record.view(dtype))
 
     def _split(self, x: Operand) -> Split:
         return Split(x.size // self.depth.width, self.depth.padded)
@@ -123,6 +124,11 @@ class PackActivations(Kernel):
 def _copy(source: Pointer, width: int, out: Pointer) -> None:
     for at, count in vectors(width):
         out.store(at, source.load(at, count), count)
+
+
+def _convert(source: Pointer, length: Index, out: Pointer) -> None:
+    with loop(0, length, LANES) as at:
+        out.store(at, source.load(at))
 
 
 def _zero(row: Pointer, start: int, stop: int) -> None:

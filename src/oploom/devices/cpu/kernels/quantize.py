@@ -1,8 +1,10 @@
 """From rotated float32 to the int8 codes that Bytes and BytePairs multiply."""
 
+from collections.abc import Iterator
+from functools import reduce
+
 from oploom.devices.cpu.jit.flow import loop
 from oploom.devices.cpu.jit.maths import (
-    fold,
     magnitude_bits,
     max_lanes,
     reciprocal_or_zero,
@@ -13,7 +15,6 @@ from oploom.devices.cpu.jit.maths import (
 from oploom.devices.cpu.jit.memory import Pointer, Var
 from oploom.devices.cpu.jit.values import (
     F32,
-    I8,
     I16,
     I32,
     LANES,
@@ -21,19 +22,20 @@ from oploom.devices.cpu.jit.values import (
     Index,
     Value,
     constant,
+    fma,
     maximum,
 )
 from oploom.devices.cpu.kernels.tiles import BytePairs, Bytes
 
 _LARGEST_CODE = 127
+_EIGHTS = 8
 
 
-def quantize_weights(products: Bytes, row: Pointer, width: int, codes: Pointer) -> Value:
-    """Write a row of weights as offset codes, and give their scale."""
-    scale = _scale(products, row, width, is_weight=True)
-    factor = reciprocal_or_zero(scale)
-    with loop(0, width, LANES) as at:
-        codes.store(at, (scale_to_int(row.load(at), factor) + Bytes.OFFSET).to(U8))
+def quantize_weights(products: Bytes, row: Pointer, width: Index, codes: Pointer) -> Value:
+    """Write weights as offset codes, and give their scale, rounded up to a bfloat16."""
+    least = _scale(products, row, width, is_weight=True)
+    scale = ((least * (1 + 2**-7)).view(I32) >> 16 << 16).view(F32)
+    _write(products, row, width, scale, Bytes.OFFSET, codes)
     return scale
 
 
@@ -42,47 +44,61 @@ def quantize_activations(
 ) -> tuple[Value, Value]:
     """Write activations as codes. Give their scale, and the value that their sums start from."""
     scale = _scale(products, row, width, is_weight=False)
-    factor = reciprocal_or_zero(scale)
-    total = Var(constant(0, I32, LANES))
-    with loop(width // LANES) as i:
-        vector = scale_to_int(row.load(i * LANES), factor)
-        out = codes + i * (products.row_step * LANES // products.depth)
-        out.view(I8).store(0, vector.to(I8))
-        if isinstance(products, BytePairs):
-            (out + LANES).view(I16).store(0, (_sum_eights(vector)[::2] * -Bytes.OFFSET).to(I16))
-        else:
+    return scale, _write(products, row, width, scale, 0, codes) * -Bytes.OFFSET
+
+
+def _write(
+    products: Bytes, row: Pointer, width: Index, scale: Value, offset: int, codes: Pointer
+) -> Value:
+    """Lay the codes out as a row of a tile. Give their sum, less what the row itself accounts for."""
+    factor, total = reciprocal_or_zero(scale), Var(constant(0, I32, LANES))
+    if isinstance(products, BytePairs):
+        for at, eights in _eights(row, width):
+            ints = [scale_to_int(x, factor) for x in eights]
+            pairs = zip(ints[::2], ints[1::2], strict=True)
+            planes = [(low + offset) & 0xFF | (high + offset) << 8 for low, high in pairs]
+            for i, plane in enumerate([*planes, sum(ints[1:], ints[0]) * -Bytes.OFFSET]):
+                (codes + (at // 4 + i * products.PLANE_BYTES)).view(I16).store(0, plane.to(I16))
+    else:
+        with loop(0, width, LANES) as at:
+            vector = scale_to_int(row.load(at), factor)
+            codes.store(at, (vector + offset).to(U8))
             total.value += vector
-    return scale, sum_lanes(total.value) * -Bytes.OFFSET
+    return sum_lanes(total.value)
 
 
 def _scale(products: Bytes, row: Pointer, width: Index, is_weight: bool) -> Value:
     """The smallest step at which the codes meet every bound. NaN if the row holds one."""
-    in_pairs = isinstance(products, BytePairs)
-    peak = Var(constant(0, I32, LANES))
-    with loop(0, width, LANES) as at:
-        x = row.load(at)
-        sizes = magnitude_bits(x)
-        if in_pairs and not is_weight:
-            sizes = maximum(sizes, magnitude_bits(x + _partners(x)))
-        peak.value = maximum(peak.value, sizes)
+    if not isinstance(products, BytePairs):
+        return largest_magnitude(row, width) * (1 / _LARGEST_CODE)
+
+    peak = Var(constant(0, I32, _EIGHTS))
+    for _, eights in _eights(row, width):
+        sums = [] if is_weight else [a + b for a, b in zip(eights[::2], eights[1::2], strict=True)]
+        peak.value = maximum(peak.value, reduce(maximum, map(magnitude_bits, eights + sums)))
     scale = max_lanes(peak.value).view(F32) * (1 / _LARGEST_CODE)
-    if not in_pairs:
-        return scale
 
     # Measured in steps, the squares can neither overflow nor vanish.
-    factor, longest = reciprocal_or_zero(scale), Var(constant(0, F32, 4))
-    with loop(0, width, LANES) as at:
-        x = row.load(at) * factor
-        longest.value = maximum(longest.value, _sum_eights(x * x))
+    factor, longest = reciprocal_or_zero(scale), Var(constant(0, F32, _EIGHTS))
+    for _, eights in _eights(row, width):
+        first, *rest = (x * factor for x in eights)
+        squares = reduce(lambda total, x: fma(x, x, total), rest, first * first)
+        longest.value = maximum(longest.value, squares)
     allowed = BytePairs.STRIP_NORM if is_weight else BytePairs.ROW_NORM
     return scale * maximum(sqrt(max_lanes(longest.value)) * (1 / allowed), 1.0)
 
 
-def _sum_eights(x: Value) -> Value:
-    """Four lanes: twice the sum over elements 0 and 1 of each word, then twice that of 2 and 3."""
-    words = fold(x, Value.__add__, lanes=4)
-    return words + _partners(words)
+def _eights(row: Pointer, width: Index) -> Iterator[tuple[Value, list[Value]]]:
+    """Emit a loop over eight vectors at a time. Each lane holds an eight of BytePairs.
+
+    Any order of the elements will do, as long as both matrices have it. This one needs no shuffles.
+    """
+    with loop(0, width, 8 * _EIGHTS) as at:
+        yield at, [row.load(at + i * _EIGHTS, _EIGHTS, lanes=_EIGHTS) for i in range(8)]
 
 
-def _partners(x: Value) -> Value:
-    return x[[lane ^ 1 for lane in range(x.lanes)]]
+def largest_magnitude(row: Pointer, width: Index) -> Value:
+    peak = Var(constant(0, I32, LANES))
+    with loop(0, width, LANES) as at:
+        peak.value = maximum(peak.value, magnitude_bits(row.load(at)))
+    return max_lanes(peak.value).view(F32)

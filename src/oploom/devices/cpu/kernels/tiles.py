@@ -17,6 +17,7 @@ from oploom.tensor import BFLOAT16, UINT8, DType
 
 MAX_ROWS = 6
 MAX_STRIPS = 4
+WORD_BYTES = 4
 
 Sums = list[list[Var]]
 
@@ -26,10 +27,8 @@ class Products(ABC):
     """One way to multiply: how both matrices are stored, and how a tile takes one step."""
 
     depth: ClassVar[int]
-    """The elements that a step covers."""
+    """The elements that a step covers. It moves on by one word in each row."""
     group: ClassVar[int]
-    row_step: ClassVar[int]
-    """The bytes that a step reads of a row."""
     sum_dtype: ClassVar[DType] = I32
 
     element: DType
@@ -40,8 +39,16 @@ class Products(ABC):
         """The bytes that a step reads of a strip."""
         return self.depth * LANES * self.element.itemsize
 
-    def capacity(self, target: Target) -> int:
-        return target.sums
+    def row_bytes(self, length: int) -> int:
+        return length // self.depth * WORD_BYTES
+
+    def height(self, target: Target) -> int:
+        """The most rows in a tile."""
+        return min(MAX_ROWS, target.vectors - 1)
+
+    def width(self, target: Target, rows: int) -> int:
+        """The most strips in a tile. Each takes a sum for each row, and room to be shared."""
+        return min(MAX_STRIPS, target.vectors // (rows + (rows > 1)))
 
     def step(self, target: Target, sums: Sums, rows: list[Pointer], strips: list[Pointer]) -> None:
         columns = [self._load(strip) for strip in strips]
@@ -61,7 +68,7 @@ class Products(ABC):
 class Floats(Products):
     """Rows in float32, and strips in any float type."""
 
-    depth, group, row_step, sum_dtype = 1, 1, 4, F32
+    depth, group, sum_dtype = 1, 1, F32
 
     def _load(self, strip: Pointer) -> Value:
         return strip.view(self.element).load()
@@ -72,7 +79,7 @@ class Floats(Products):
 
 @dataclass(frozen=True)
 class Bfloat16Pairs(Products):
-    depth, group, row_step, sum_dtype = 2, 2, 4, F32
+    depth, group, sum_dtype = 2, 2, F32
     element: DType = BFLOAT16
 
     def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
@@ -81,7 +88,7 @@ class Bfloat16Pairs(Products):
 
 @dataclass(frozen=True)
 class Shorts(Products):
-    depth, group, row_step = 2, 2, 4
+    depth, group = 2, 2
     element: DType = I16
 
     def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
@@ -93,7 +100,7 @@ class Bytes(Products):
     """Rows in int8. Strips hold their int8 values plus OFFSET, which sums must start by undoing."""
 
     OFFSET: ClassVar[int] = 128
-    depth, group, row_step = 4, 4, 4
+    depth, group = 4, 4
     element: DType = UINT8
 
     def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
@@ -104,34 +111,42 @@ class Bytes(Products):
 class BytePairs(Bytes):
     """Bytes for CPUs whose products come in int16 pairs. Widening those is the costly part.
 
-    So each int16 lane gathers eight products first: those of elements 0 and 1 of four words, or of
-    elements 2 and 3. The quantizer makes that exact. It keeps each pair of a row to a sum of 128,
-    so that no product pair saturates, and the lengths of the eights to ROW_NORM and STRIP_NORM, so
-    that by Cauchy-Schwarz their dot product fits. After every 16 codes, a row holds the two int16
-    that undo OFFSET modulo 2**16.
+    So each int16 lane gathers eight products first: a pair from each of four words. The quantizer
+    makes that exact. It keeps each pair of a row to a sum of 128, so that no two products saturate,
+    and the lengths of the eights to ROW_NORM and STRIP_NORM, so that by Cauchy-Schwarz their dot
+    product fits. A row has a plane for each of a step's four words, and a fifth with the int16 that
+    undo OFFSET modulo 2**16.
     """
 
     # Rounding adds up to sqrt(8) / 2 to each, and 163.42 * 199.42 < 2**15.
     ROW_NORM: ClassVar[int] = 162
     STRIP_NORM: ClassVar[int] = 198
-    depth, row_step = 16, 20
+    PLANE_BYTES: ClassVar[int] = 64
+    depth = 16
 
-    def capacity(self, target: Target) -> int:
-        return target.sums // 2
+    def row_bytes(self, length: int) -> int:
+        return 5 * self.PLANE_BYTES
+
+    def height(self, target: Target) -> int:
+        return 3  # Each cell takes a second register for its int16 sums.
+
+    def width(self, target: Target, rows: int) -> int:
+        return MAX_STRIPS if rows == 1 else 1
 
     def step(self, target: Target, sums: Sums, rows: list[Pointer], strips: list[Pointer]) -> None:
-        words = [row.view(I32) for row in rows]
-        narrow = [[row[4].splat(LANES).view(I16)] * len(strips) for row in words]
-        for quad in range(4):
-            columns = [strip.view(I32).load(quad * LANES) for strip in strips]
-            for row, partial in zip(words, narrow, strict=True):
-                word = row[quad].splat(LANES)
-                for s, column in enumerate(columns):
-                    partial[s] += target.pair_products(column, word)
+        def word(row: Pointer, plane: int) -> Value:
+            return (row + plane * self.PLANE_BYTES).view(I32)[0].splat(LANES)
+
         ones = constant(0x00010001, I32, LANES)
-        for row_sums, partial in zip(sums, narrow, strict=True):
-            for total, pairs in zip(row_sums, partial, strict=True):
-                total.value = target.dot_shorts(total.value, pairs.view(I32), ones)
+        for s, strip in enumerate(strips):
+            narrow = [word(row, 4).view(I16) for row in rows]
+            for quad in range(4):
+                column = strip.view(I32).load(quad * LANES)
+                for r, row in enumerate(rows):
+                    pairs = target.settle(target.pair_products(column, word(row, quad)))
+                    narrow[r] = target.settle(narrow[r] + pairs)
+            for row_sums, pairs in zip(sums, narrow, strict=True):
+                row_sums[s].value = target.dot_shorts(row_sums[s].value, pairs.view(I32), ones)
 
 
 @dataclass(frozen=True)
@@ -168,7 +183,7 @@ class Tile:
         return [[Var(start.splat(LANES)) for _ in range(self.strips)] for start in starts]
 
     def multiply(
-        self, sums: Sums, left: Matrix, right: Matrix, steps: Index, ahead: int | None = None
+        self, sums: Sums, left: Matrix, right: Matrix, steps: Index, ahead: Index | None = None
     ) -> None:
         """Add `steps` steps of products, and fetch the strips that are `ahead` bytes on."""
         products = self.products
@@ -178,7 +193,7 @@ class Tile:
             at = [strip + step * products.strip_step for strip in strips]
             if ahead is not None:
                 self._prefetch(at, ahead)
-            products.step(self.target, sums, [row + step * products.row_step for row in rows], at)
+            products.step(self.target, sums, [row + step * WORD_BYTES for row in rows], at)
 
     def cells(self, sums: Sums) -> Iterator[tuple[Value, Index, Value]]:
         """Each row, first column and vector of sums."""
@@ -186,7 +201,7 @@ class Tile:
             for s, total in enumerate(row_sums):
                 yield self.row + r, (self.strip + s) * LANES, total.value
 
-    def _prefetch(self, strips: Sequence[Pointer], ahead: int) -> None:
+    def _prefetch(self, strips: Sequence[Pointer], ahead: Index) -> None:
         # With many rows there is time to spare, and the last tile does it for all.
         if self.is_last:
             for strip in strips:
@@ -199,13 +214,12 @@ def tiles(products: Products, target: Target, rows: Value, strips: int) -> Itera
 
     The body is traced once for each shape of tile.
     """
-    capacity = products.capacity(target)
-    height = min(MAX_ROWS, capacity)
+    height = products.height(target)
     last_rows = (rows - 1) % height + 1
     last = rows - last_rows
 
     def width(tile_rows: int) -> int:
-        widest = min(MAX_STRIPS, capacity // tile_rows)
+        widest = products.width(target, tile_rows)
         return max(count for count in range(1, widest + 1) if strips % count == 0)
 
     with loop(0, strips, width(height)) as strip, loop(0, last, height) as row:
