@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, TypeAlias
 
-from oploom.tensor import Tensor
+from oploom.tensor import Array, Tensor, address_of
 
 Deleter: TypeAlias = Callable[[Any], object]
 
@@ -57,6 +57,16 @@ class Slot:
             self._word.value = value.data_ptr
         else:
             self._word.value = value if isinstance(value, int) else 0
+
+    def lend(self, array: Array | None) -> None:
+        """A quicker `set`, for a slot that holds a contiguous array for one call and no deleter."""
+        self._value = array
+        if array is not None:
+            self._word.value = address_of(array)
+
+    def count(self, length: int) -> None:
+        """A quicker `set`, for a slot that holds only lengths."""
+        self._value = self._word.value = length
 
     def set_owned(self, value: Any) -> None:
         """Hold `value`, with its own `close` method, if it has one, as the deleter."""

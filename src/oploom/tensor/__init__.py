@@ -13,7 +13,7 @@ from oploom.tensor.dtypes import (
     DType,
     as_dtype,
 )
-from oploom.tensor.tensor import Layout, Tensor
+from oploom.tensor.tensor import Layout, Tensor, address_of
 from oploom.tensor.types import Dim, Shape, Size, TensorType
 
 __all__ = [
@@ -33,5 +33,6 @@ __all__ = [
     "Size",
     "Tensor",
     "TensorType",
+    "address_of",
     "as_dtype",
 ]

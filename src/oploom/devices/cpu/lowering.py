@@ -13,7 +13,7 @@ from oploom.devices.cpu.kernels.kv_pages import PageFormat, WritePages
 from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, Strip, choose_products
 from oploom.devices.cpu.kernels.matmul import PackedMatmul
 from oploom.devices.cpu.kernels.norms import RMSNormRows
-from oploom.devices.cpu.kernels.packing import PackActivations, PackWeights
+from oploom.devices.cpu.kernels.packing import PackActivations, PackWeights, SignedRoot
 from oploom.devices.cpu.kernels.rotary import ComputeAngles, TurnHeads
 from oploom.devices.cpu.targets import Target
 from oploom.graph import Node, Value
@@ -46,11 +46,15 @@ def _linear(node: Node, settings: Settings) -> list[Node]:
     depth = Depth(products, first.type.shape[1])
     columns = Columns(tuple(weight.type.shape[0] for weight in roles.weights), op.gated)
     strip = Strip(depth, op.biased)
-    weights = Node.infer(node.name, PackWeights(strip, columns), [*roles.weights, *roles.biases])
-    rows = Node.infer(node.name, PackActivations(depth, op.norm_eps), [roles.x, *roles.norm])
-    product = PackedMatmul(strip, columns, op.residual)
+    splits_norm = quantized and any(each.storage.data is not None for each in roles.norm)
+    roots = [Node.infer(node.name, SignedRoot(), roles.norm)] if splits_norm else []
+    norm = roots[0].outputs if roots else roles.norm
+    constants = [*roles.weights, *roles.biases, *(roles.norm if roots else [])]
+    weights = Node.infer(node.name, PackWeights(strip, columns, splits_norm), constants)
+    rows = Node.infer(node.name, PackActivations(depth, op.norm_eps), [roles.x, *norm])
     inputs = [*rows.outputs, *weights.outputs, *roles.residual]
-    return [weights, rows, Node(node.name, product, inputs, node.outputs)]
+    product = Node(node.name, PackedMatmul(strip, columns, op.residual), inputs, node.outputs)
+    return [*roots, weights, rows, product]
 
 
 def _attention(node: Node, settings: Settings) -> list[Node]:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from oploom.devices.cpu.jit.flow import loop, vectors, when
-from oploom.devices.cpu.jit.maths import round_up
+from oploom.devices.cpu.jit.maths import round_up, sqrt
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
-from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, U8, Index, Value, constant
+from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, U8, Index, Value, constant, select
 from oploom.devices.cpu.kernel import Kernel, Operand, Split
 from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, PANEL, Columns, Depth, Strip
 from oploom.devices.cpu.kernels.norms import rms_normalize
@@ -18,10 +18,12 @@ from oploom.tensor import BFLOAT16, TensorType
 
 @dataclass(frozen=True)
 class PackWeights(Kernel):
-    """Inputs: the weights of each part, then their biases, if there are any."""
+    """Inputs: the weights of each part, any biases, and a norm's weight if `takes_root`."""
 
     strip: Strip
     columns: Columns
+    takes_root: bool
+    """Whether to take on the factor that SignedRoot leaves out of the norm's weight."""
 
     def infer_shape(self, *inputs: TensorType) -> TensorType:
         return self.strip.weights_type(self.columns.panels)
@@ -35,6 +37,10 @@ class PackWeights(Kernel):
         strips = strip.of_panel(packed, index)
         row = scratch.take(F32, depth.padded)
         codes = scratch.take(U8, depth.products.row_bytes(depth.span)).view(depth.products.element)
+        if self.takes_root:
+            roots = scratch.take(F32, depth.padded)
+            for at, count in vectors(depth.width):
+                roots.store(at, sqrt(abs(inputs[-1].data.load(at, count))))
         with loop(PANEL) as column:
             number, lane = column // LANES, column % LANES
             _zero(row, 0, depth.padded)
@@ -47,6 +53,9 @@ class PackWeights(Kernel):
                         bias.value = inputs[parts + part].data[source]
             if strip.biased:
                 strip.biases(strips[number])[lane] = bias.value
+            if self.takes_root:
+                for at, _ in vectors(depth.width):
+                    row.store(at, row.load(at) * roots.load(at))
             if isinstance(depth.products, Bytes):
                 rotate(row, depth.padded)
             for span, length in depth.spans():
@@ -74,6 +83,27 @@ class PackWeights(Kernel):
             for plane in range(planes):
                 word = (codes + plane * BytePairs.PLANE_BYTES).view(unit)[step]
                 strip.view(unit)[(step * planes + plane) * LANES + lane] = word
+
+
+@dataclass(frozen=True)
+class SignedRoot(Kernel):
+    """The square roots of a norm's weight, with its signs.
+
+    Large norm weights make outliers of activations. Quantization loses less if the matrix that
+    follows takes on half of each.
+    """
+
+    def infer_shape(self, weight: TensorType) -> TensorType:
+        return TensorType(weight.shape, F32)
+
+    def task_count(self, *operands: Operand) -> Index:
+        return 1
+
+    def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
+        weight, out = operands
+        with loop(weight.length) as i:
+            root = sqrt(abs(weight.data[i]))
+            out.data[i] = select(weight.data[i] < 0, -root, root)
 
 
 @dataclass(frozen=True)

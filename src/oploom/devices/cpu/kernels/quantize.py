@@ -50,7 +50,7 @@ def quantize_activations(
 def _write(
     products: Bytes, row: Pointer, width: Index, scale: Value, offset: int, codes: Pointer
 ) -> Value:
-    """Lay the codes out as a row of a tile. Give their sum, less what the row itself accounts for."""
+    """Lay the codes out as a row of a tile. Give their sum, or 0 if the row holds that."""
     factor, total = reciprocal_or_zero(scale), Var(constant(0, I32, LANES))
     if isinstance(products, BytePairs):
         for at, eights in _eights(row, width):
