@@ -1,5 +1,7 @@
 """The CPU's int16 cache and attention, against the float32 definition."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support.targets import every_target
@@ -52,7 +54,7 @@ def test_matches_the_reference_with_the_same_bits_in_any_chunks(target, shape):
     layer = Layer(CpuDevice(3, target), *shape)
     layer.cache[...] = 0xFF  # What an earlier request left must not matter, even if it is NaN.
     cuts = [0, 1, 8, 41, 250, 255, 256, 257, 270, 507, 519, 520, 699, 700]
-    for turn, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
+    for turn, (start, stop) in enumerate(itertools.pairwise(cuts)):
         got = layer.step((1, turn, turn + 1), (0, start, stop))
         np.testing.assert_array_equal(got[0], whole[700 + turn])
         np.testing.assert_array_equal(got[1:], whole[start:stop])

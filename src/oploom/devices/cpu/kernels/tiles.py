@@ -139,13 +139,14 @@ class BytePairs(Bytes):
 
         ones = constant(0x00010001, I32, LANES)
         for s, strip in enumerate(strips):
-            narrow = [word(row, 4).view(I16) for row in rows]
+            narrow: dict[int, Value] = {}
             for quad in range(4):
                 column = strip.view(I32).load(quad * LANES)
                 for r, row in enumerate(rows):
                     pairs = target.settle(target.pair_products(column, word(row, quad)))
-                    narrow[r] = target.settle(narrow[r] + pairs)
-            for row_sums, pairs in zip(sums, narrow, strict=True):
+                    before = narrow[r] if quad else word(row, 4).view(I16)
+                    narrow[r] = target.settle(before + pairs)
+            for row_sums, pairs in zip(sums, narrow.values(), strict=True):
                 row_sums[s].value = target.dot_shorts(row_sums[s].value, pairs.view(I32), ones)
 
 
