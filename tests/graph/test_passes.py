@@ -8,7 +8,7 @@ import pytest
 import oploom
 from oploom import GraphBuilder, TensorType, ops
 from oploom.formats import open_checkpoint
-from oploom.graph import Value
+from oploom.graph import Program, Value
 from oploom.graph.flatten import flatten
 from oploom.graph.fusion import fuse
 from oploom.graph.pruning import drop_unused, gather_early
@@ -45,6 +45,9 @@ def random_graph(seed):
         lambda: add(ops.Add(), pick(), linear(pick())),
         lambda: add(ops.Multiply(), add(ops.Silu(), linear(x := pick())), linear(x)),
         lambda: add(ops.AddTo(0.5), pick(), pick()),
+        lambda: add(ops.AddTo(), pick(), linear(add(ops.RMSNorm(), pick(), "b"))),
+        lambda: add(ops.AddTo(), linear(pick()), pick()),
+        lambda: add(ops.MulTo(), add(ops.Silu(), linear(x := pick())), linear(x)),
         lambda: add(ops.GatherRows(), pick(), "rows"),
         lambda: add(None, pick()),
     ]
@@ -61,7 +64,7 @@ def random_graph(seed):
     return g.build(), steps
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(300))
 def test_a_plan_equals_its_nodes_run_one_by_one(seed):
     graph, steps = random_graph(seed)
     random = np.random.default_rng(seed)
@@ -71,17 +74,23 @@ def test_a_plan_equals_its_nodes_run_one_by_one(seed):
     for op, names, output in steps:
         values[output] = op.run(*map(values.get, names)) if op else values[names[0]]
 
-    got = oploom.run(graph, *inputs.values())
+    constants = {name: inputs[name] for name in "wub"}
+    got = oploom.compile(graph, constants=constants)(inputs["x"], inputs["rows"])
     for tensor, name in zip(got if isinstance(got, tuple) else [got], graph.outputs, strict=True):
         scale = np.abs(values[name]).max()
         np.testing.assert_allclose(tensor, values[name], atol=1e-4 * scale)
     np.testing.assert_allclose(inputs["x"], values["x"], atol=1e-4 * np.abs(values["x"]).max())
 
 
+def program_for(graph, inputs):
+    nodes, named = flatten(graph, inputs)
+    return Program(inputs, [named[name] for name in graph.outputs], nodes)
+
+
 def program_of(graph):
     types = {name: TensorType(shape, FLOAT32) for name, shape in SHAPES.items()}
     types["rows"] = TensorType((WIDTH,), INT32)
-    return flatten(graph, [Value(name, types[name]) for name in graph.inputs])
+    return program_for(graph, [Value(name, types[name]) for name in graph.inputs])
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -116,10 +125,10 @@ def test_a_llama_layer_fuses_to_six_nodes_and_drops_unwanted_rows_early(tiny_lla
     types |= {name: TensorType((4, 2, 2, 64, 16), FLOAT32) for name in decoder.caches}
     types |= {"page_table": TensorType((1, 4), INT32), "wanted": TensorType((1,), INT32)}
     inputs = [Value(n, types.get(n, TensorType((50,), INT32))) for n in decoder.graph.inputs]
-    program = flatten(decoder.graph, inputs)
+    program = program_for(decoder.graph, inputs)
     drop_unused(program)
     gather_early(program)
-    fuse(program, lambda node: True)
+    fuse(program, lambda fused, parts: True)
 
     linears = [node for node in program.nodes if isinstance(node.op, FusedLinear)]
     layer = [

@@ -97,6 +97,12 @@ def test_rope_scaling_in_either_spelling(tiny_llama, tmp_path, name):
         ({"rope_parameters": {"factor": 2.0}}, UnsupportedModelError, "factor"),
         ({"rope_parameters": {"rope_type": "linear"}}, CheckpointError, "lacks factor"),
         ({"rope_scaling": "yarn"}, CheckpointError, "rope_scaling"),
+        (
+            {"rope_parameters": {"rope_theta": 9}, "rope_scaling": {"type": "default"}},
+            CheckpointError,
+            "contradicts",
+        ),
+        ({"is_causal": False}, UnsupportedModelError, "is_causal"),
         ({"hidden_size": "96"}, CheckpointError, "hidden_size"),
         ({"vocab_size": None}, CheckpointError, "lacks vocab_size"),
         ({"num_key_value_heads": 4}, CheckpointError, "num_key_value_heads"),

@@ -80,7 +80,7 @@ class Model:
         return self.tokenizer.decode(check_token_ids(token_ids, self.vocab_size))
 
     def close(self) -> None:
-        """Free the model's memory and threads."""
+        """Free the model's memory. Its threads, which models share, stay asleep."""
         self._engine.close()
 
     def __enter__(self) -> Self:

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from oploom.devices import executor_for
-from oploom.graph import Operation
-from oploom.runtime import Device, Executor, Plan
+from oploom.runtime import Plan
 from oploom.tensor import Dim
 
 
 def compile(
-    operation: Operation,
-    device: str | Device | Executor = "auto",
+    operation: Any,
+    device: Any = "auto",
     constants: Mapping[str, Any] | None = None,
     quant: str = "none",
     *,
@@ -22,6 +21,7 @@ def compile(
     """A plan for repeated calls, which take the inputs that are not constants.
 
     Args:
+        device: a name, a Device, an Executor, or a map from names to shares of the layers.
         constants: inputs bound by name, so that weights are quantized and packed once.
         quant: "int8" quantizes the constant weights of linear layers.
         dims: inputs whose leading axis varies from call to call, up to a limit.
@@ -30,6 +30,10 @@ def compile(
     return Plan(operation, executor, constants=constants, quant=quant, dims=dims, fusion=fusion)
 
 
-def run(operation: Operation, *inputs: Any, device: str | Device | Executor = "auto") -> Any:
-    """Run once on arrays or tensors. Gives a Tensor, or a tuple if there are several outputs."""
+def run(operation: Any, *inputs: Any, device: Any = "auto") -> Any:
+    """Run once on arrays, tensors or lists of them.
+
+    Gives a Tensor, a TensorList, or a tuple if there are several outputs. An in-place operator
+    changes its first input, and gives that.
+    """
     return compile(operation, device)(*inputs)

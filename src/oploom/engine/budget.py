@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from oploom.errors import OutOfMemoryError, RequestError
-from oploom.host.resources import available_memory
+from oploom.host.resources import address_space_left, available_memory
 from oploom.ops import PAGE_TOKENS
 
 OVERHEAD_BYTES = 200_000_000
@@ -27,9 +27,13 @@ def check_context(asked: int | None, longest: int) -> None:
         )
 
 
-def plan_memory(weight_bytes: int, page_bytes: int, asked: int | None, longest: int) -> Budget:
-    available = available_memory()
-    room = (available - weight_bytes - OVERHEAD_BYTES) // page_bytes
+def plan_memory(
+    weight_bytes: int, page_bytes: int, asked: int | None, longest: int, is_lazy: bool
+) -> Budget:
+    """`is_lazy` says that pages cost nothing until they are used."""
+    # Half of a limited address space is left for the threads' stacks and heaps.
+    available = min(available_memory(), address_space_left() // 2)
+    room = (available - weight_bytes - OVERHEAD_BYTES) // max(page_bytes, 1)
     context = asked or longest
     needed = -(-context // PAGE_TOKENS)
     if room < 1:
@@ -47,4 +51,4 @@ def plan_memory(weight_bytes: int, page_bytes: int, asked: int | None, longest: 
         logging.getLogger("oploom").warning(
             "The context is lowered from %d to %d tokens to fit in memory.", longest, context
         )
-    return Budget(context, min(room, needed * _CONTEXTS))
+    return Budget(context, min(room, -(-longest // PAGE_TOKENS) * _CONTEXTS if is_lazy else needed))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,9 @@ from oploom.graph.builder import Call
 from oploom.host import disk_cache
 from oploom.models import build_decoder
 from oploom.models.decoder import Decoder
-from oploom.ops import PAGE_TOKENS, Linear
-from oploom.runtime import Device, Executor, Plan
-from oploom.tensor import FLOATS, INT32, Array, Dim, TensorType
+from oploom.ops import PAGE_TOKENS, Linear, Operator, PagedAttention
+from oploom.runtime import Device, Plan
+from oploom.tensor import FLOATS, INT32, Array, Dim, Tensor, TensorType
 
 STEP_TOKENS = 512
 STEP_OUTPUTS = 128
@@ -51,32 +52,53 @@ class Runner:
         checkpoint: Checkpoint,
         *,
         quant: str = "auto",
-        device: str | Device | Executor = "auto",
+        device: Any = "auto",
         threads: int | None = None,
         context: int | None = None,
     ) -> None:
         executor = executor_for(device, threads)
         first = executor.devices[0]
-        self.device_name, self.threads = first.name, first.threads
+        self.device_name = ", ".join(each.name for each in executor.mapped) or first.name
+        self.threads = max(each.threads for each in executor.devices)
         self.quant = first.quants[0] if quant == "auto" else quant
-        first.check_quant(self.quant)
+        executor.offering(self.quant)
 
         decoder = _decoder_of(checkpoint)
         check_context(context, decoder.context)
         self.vocab_size = decoder.vocab_size
         weights = {name: checkpoint.weights[name] for name in decoder.weights}
-        matrices = [weights[name] for name in _linear_weights(decoder)]
-        self.weight_bytes = sum(first.weight_bytes(each.type, self.quant) for each in matrices)
-        # The head is the last, and a prompt passes only one row through it.
-        self.linear_ops_per_token = 2 * sum(math.prod(each.shape) for each in matrices[:-1])
+        linears = _linears(decoder)
 
-        page_bytes = sum(first.cache_type(1, *heads).nbytes for heads in decoder.caches.values())
-        budget = plan_memory(self.weight_bytes, page_bytes, context, decoder.context)
+        def device_of(op: Operator, layer: int | None) -> Device:
+            order = executor.for_layer(layer, decoder.layers)
+            return next((each for each in order if each.implementation(op)), first)
+
+        placed = [
+            (device_of(Linear(), call.layer), weights[call.inputs[1]].type) for call in linears
+        ]
+        sizes = [(each, each.weight_bytes(weight, self.quant)) for each, weight in placed]
+        self.weight_bytes = sum(size for _, size in sizes)
+        # The head is the last, and a prompt passes only one row through it.
+        self.linear_ops_per_token = 2 * sum(math.prod(weight.shape) for _, weight in placed[:-1])
+
+        holders = {name: device_of(PagedAttention(), c.layer) for name, c in decoder.caches.items()}
+
+        def cache_type(name: str, pages: int) -> TensorType:
+            cache = decoder.caches[name]
+            return holders[name].cache_type(pages, cache.kv_heads, cache.head_size)
+
+        budget = plan_memory(
+            sum(size for each, size in sizes if each.has_host_memory),
+            sum(cache_type(name, 1).nbytes for name in holders),
+            context,
+            decoder.context,
+            is_lazy=all(each.has_host_memory for each in holders.values()),
+        )
         self.context = budget.context
         self.pages = PageAllocator(budget.pages, PAGE_TOKENS)
         caches = {
-            name: first.allocate(first.cache_type(budget.pages, *heads), sparse=True)
-            for name, heads in decoder.caches.items()
+            name: holder.allocate(cache_type(name, budget.pages), sparse=True)
+            for name, holder in holders.items()
         }
 
         def store(
@@ -91,14 +113,21 @@ class Runner:
         )
         # Kernels are specialised to this width, so it does not follow the memory that is free.
         self._table_width = -(-(context or decoder.context) // PAGE_TOKENS)
-        rows = {"page_table": (self._table_width,)}
-        types = [TensorType((dim, *rows.get(name, ())), INT32) for name, dim in _DIMS.items()]
-        self._plan.specialize(tuple(types))
+        self.plan.prepare(*self.inputs([]))
+
+    @property
+    def plan(self) -> Plan:
+        if self._plan is None:
+            raise RequestError("The model is closed. Load it again to use it.")
+        return self._plan
 
     def step(self, chunks: Sequence[Chunk]) -> Array:
         """Add the chunks to their sequences, and give the wanted logits, in order, as new rows."""
-        if (plan := self._plan) is None:
-            raise RequestError("The model is closed. Load it again to use it.")
+        logits: Tensor = self.plan(*self.inputs(chunks))
+        return logits.numpy()
+
+    def inputs(self, chunks: Sequence[Chunk]) -> list[Array]:
+        """The chunks as one ragged batch, in the order of STEP_INPUTS."""
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
@@ -110,8 +139,8 @@ class Runner:
             sequences += [number] * len(chunk.tokens)
             wanted += range(len(tokens) - chunk.outputs, len(tokens))
             page_table[number, : len(chunk.pages)] = chunk.pages
-        rows = np.array([tokens, positions, sequences], INT32)
-        return np.asarray(plan(*rows, page_table, np.array(wanted, INT32)))
+        rows = [np.array(each, INT32) for each in (tokens, positions, sequences)]
+        return [*rows, page_table, np.array(wanted, INT32)]
 
     def close(self) -> None:
         """Free the weights and the cache, once a step that is under way has ended."""
@@ -130,6 +159,7 @@ def _decoder_of(checkpoint: Checkpoint) -> Decoder:
     return decoder
 
 
-def _linear_weights(decoder: Decoder) -> list[str]:
+def _linears(decoder: Decoder) -> list[Call]:
     calls = [step for step in decoder.graph.steps if isinstance(step, Call)]
-    return [call.inputs[1] for call in calls if isinstance(call.operation, Linear)]
+    linears = [call for call in calls if isinstance(call.operation, Linear)]
+    return [call for call in linears if call.inputs[1] in decoder.weights]

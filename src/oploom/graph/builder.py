@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from oploom.errors import GraphError
 from oploom.graph.signatures import check_input_count
+from oploom.host.plugins import load_plugins
 from oploom.ops import Operator
 from oploom.tensor import Shape, TensorType
 
@@ -19,6 +20,7 @@ class Call:
     operation: Operation
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    layer: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,20 @@ class Graph:
 
 Operation: TypeAlias = Operator | Graph
 
+PARAMETER_TYPES: dict[type, Callable[[Any], Operation]] = {}
+
+
+def as_operation(given: Any) -> Operation:
+    if isinstance(given, Operator | Graph):
+        return given
+    load_plugins()
+    if type(given) not in PARAMETER_TYPES:
+        raise GraphError(
+            f"{given!r} is not an operator or a built graph, and its type, "
+            f"{type(given).__name__}, is not registered as a parameter type."
+        )
+    return PARAMETER_TYPES[type(given)](given)
+
 
 class GraphBuilder:
     """Collects operations in the order that they run. A call that fails changes nothing.
@@ -67,11 +83,20 @@ class GraphBuilder:
         self._known = set(self._inputs)
         self._written: set[str] = set()
 
-    def add(self, operation: Operation, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        """Run an operator or a graph. Output names that are new become intermediates."""
-        if not isinstance(operation, Operator | Graph):
-            raise self._error(f"{operation!r} is neither an operator nor a built graph")
-        call = Call(operation, self._names(inputs), self._distinct(outputs))
+    def add(
+        self,
+        operation: Any,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        layer: int | None = None,
+    ) -> None:
+        """Run an operator, a graph, or the operator that a registered parameter object configures.
+
+        Output names that are new become intermediates. `layer` is what a device map goes by.
+        """
+        if layer is not None and (type(layer) is not int or layer < 0):
+            raise self._error(f"a layer is a number from 0 up, not {layer!r}")
+        call = Call(as_operation(operation), self._names(inputs), self._distinct(outputs), layer)
         self._check_known(call.inputs)
         changed = self._changed_in_place(call)
         self._check_new([name for name in call.outputs if name not in changed])

@@ -2,66 +2,124 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 from oploom.errors import GraphError, TensorError
 from oploom.graph.builder import Call, Graph, View
-from oploom.graph.program import Node, Program, Value
+from oploom.graph.program import Node, Value
+from oploom.graph.signatures import check_input_count
+from oploom.ops import Operator
+from oploom.ops.batch import Batch
 from oploom.tensor import Dim, TensorType
 
+Argument: TypeAlias = Value | list[Any] | None
+"""What a name stands for: a tensor, a list of them, or an optional input that is absent."""
 
-def flatten(graph: Graph, inputs: Sequence[Value]) -> Program:
-    """Inline nested graphs and infer every type."""
+
+def flatten(graph: Graph, inputs: Sequence[Argument]) -> tuple[list[Node], dict[str, Argument]]:
+    """Inline nested graphs and batches, and infer every type.
+
+    Give the nodes, and what each of the graph's own names stands for at the end.
+    """
     nodes: list[Node] = []
-    outputs = _inline(graph, inputs, "", nodes)
-    return Program([value for value in inputs if value.data is None], outputs, nodes)
+    return nodes, _Inliner(nodes, "", None).inline(graph, inputs)
 
 
-def _inline(graph: Graph, inputs: Sequence[Value], prefix: str, nodes: list[Node]) -> list[Value]:
-    values = dict(zip(graph.inputs, inputs, strict=True))
-    for step in graph.steps:
-        if isinstance(step, View):
-            values[step.name] = _view(values[step.source], step, prefix + step.name)
-        else:
-            results = _call(step, [values[name] for name in step.inputs], prefix, nodes)
-            values.update(zip(step.outputs, results, strict=True))
-    outputs = [values[name] for name in graph.outputs]
-    if graph.shape_function is not None:
-        promised = graph.shape_function(*(value.type for value in inputs))
-        promised = [promised] if isinstance(promised, TensorType) else list(promised)
-        if promised != (actual := [value.type for value in outputs]):
-            raise GraphError(
-                f"The shape function of {graph.name} gives {promised}, but its nodes {actual}."
-            )
-    return outputs
+def leaves(nested: Any) -> Iterator[Any]:
+    """The tensors in an argument, or in lists of arguments."""
+    if isinstance(nested, list | tuple):
+        for each in nested:
+            yield from leaves(each)
+    elif nested is not None:
+        yield nested
 
 
-def _call(call: Call, inputs: list[Value], prefix: str, nodes: list[Node]) -> list[Value]:
-    name = prefix + ",".join(call.outputs)
-    if isinstance(call.operation, Graph):
-        return _inline(call.operation, inputs, f"{name}/", nodes)
-    try:
-        node = Node.infer(name, call.operation, inputs)
-    except TensorError as error:
-        raise TensorError(f"At node {name!r}: {error}") from None
-    if len(node.outputs) != len(call.outputs):
-        raise GraphError(f"At node {name!r}: {node.op.name} has {len(node.outputs)} outputs.")
-    for value, output in zip(node.outputs, call.outputs, strict=True):
-        if value not in inputs:
-            value.name = prefix + output
-    nodes.append(node)
-    return node.outputs
+class _Inliner:
+    def __init__(self, nodes: list[Node], prefix: str, layer: int | None) -> None:
+        self._nodes, self._prefix, self._layer = nodes, prefix, layer
+
+    def inline(self, graph: Graph, inputs: Sequence[Argument]) -> dict[str, Argument]:
+        named = dict(zip(graph.inputs, inputs, strict=True))
+        for step in graph.steps:
+            if isinstance(step, View):
+                named[step.name] = _view(named[step.source], step, self._prefix + step.name)
+            else:
+                results = self._call(step, [named[name] for name in step.inputs])
+                named.update(zip(step.outputs, results, strict=True))
+        if graph.shape_function is not None:
+            promised = graph.shape_function(*map(_types, inputs))
+            actual = [_types(named[name]) for name in graph.outputs]
+            if list(leaves(promised)) != list(leaves(actual)):
+                raise GraphError(
+                    f"The shape function of {graph.name} gives {promised}, but its nodes {actual}."
+                )
+        return named
+
+    def _call(self, call: Call, inputs: list[Argument]) -> Sequence[Argument]:
+        name, op = self._prefix + ",".join(call.outputs), call.operation
+        layer = self._layer if call.layer is None else call.layer
+        if isinstance(op, Graph):
+            named = _Inliner(self._nodes, f"{name}/", layer).inline(op, inputs)
+            return [named[output] for output in op.outputs]
+        batch = object() if isinstance(op, Batch) else None
+
+        def apply(plain: Operator, *values: Any) -> Any:
+            check_input_count(plain, len(values), TensorError)
+            plain.require(all(isinstance(v, Value) for v in values), "tensors, not lists or None")
+            node = Node.infer(name, plain, values, layer)
+            node.batch = batch
+            self._nodes.append(node)
+            return node.outputs[0] if batch else node.outputs
+
+        while inputs[1:] and inputs[-1] is None:
+            inputs.pop()
+        try:
+            if isinstance(op, Batch):
+                _require_independent(op, inputs)
+                return [op.expand(apply, lambda value: value.type.dense, *inputs)]
+            results: list[Value] = apply(op, *inputs)
+        except TensorError as error:
+            raise TensorError(f"At node {name!r}: {error}") from None
+        for value, output in zip(results[op.in_place :], call.outputs[op.in_place :], strict=True):
+            value.name = self._prefix + output
+        return results
 
 
-def _view(source: Value, view: View, name: str) -> Value:
+def _require_independent(op: Batch, inputs: list[Argument]) -> None:
+    op.require(inputs[0] is not None, "an input, not None")
+    if op.in_place:
+        storages = [value.storage for value in leaves(inputs)]
+        changed = storages[: len(list(leaves(inputs[0])))]
+        is_distinct = len(set(changed)) == len(changed) and not set(changed) & set(
+            storages[len(changed) :]
+        )
+        op.require(is_distinct, "each tensor that it changes only once among its inputs")
+
+
+def _types(argument: Argument) -> Any:
+    if isinstance(argument, list):
+        return [_types(each) for each in argument]
+    return argument and argument.type.dense
+
+
+def _view(source: Argument, view: View, name: str) -> Value:
+    if not isinstance(source, Value) or not source.type.is_contiguous:
+        raise GraphError(f"View {name!r} needs one contiguous tensor. Use ops.Copy to make one.")
     try:
         sizes = view.reshape(source.type.shape)
         shape = [size if isinstance(size, Dim) else operator.index(size) for size in sizes]
-    except (TypeError, IndexError) as error:
+    except (TypeError, IndexError, ValueError, ArithmeticError) as error:
         raise GraphError(f"View {name!r} gives no shape for {source.type}: {error}") from error
-    reshaped = source.type.with_shape(*shape)
-    same_count = math.prod(reshaped.fixed_shape) == math.prod(source.type.fixed_shape)
-    if reshaped.dim != source.type.dim or not same_count:
+    count = math.prod(source.type.fixed_shape)
+    if shape.count(-1) == 1:
+        known = -math.prod(size for size in shape if not isinstance(size, Dim))
+        shape[shape.index(-1)] = count // known if known > 0 else 0
+    try:
+        reshaped = TensorType(tuple(shape), source.type.dtype)
+    except TensorError as error:
+        raise GraphError(f"View {name!r}: {error}") from None
+    if reshaped.dim != source.type.dim or math.prod(reshaped.fixed_shape) != count:
         raise GraphError(
             f"View {name!r} changes the number of elements, from {source.type} to {reshaped}."
         )

@@ -59,14 +59,16 @@ def _move_above(program: Program, gather: Node, feeders: list[Node]) -> None:
 
     def narrow(value: Value) -> Value:
         if value not in narrowed:
-            moved.append(Node.infer(f"{value.name}[{rows.name}]", gather.op, [value, rows]))
+            moved.append(
+                Node.infer(f"{value.name}[{rows.name}]", gather.op, [value, rows], gather.layer)
+            )
             narrowed[value] = moved[-1].outputs[0]
         return narrowed[value]
 
     for node in feeders:
         positions = node.op.row_inputs(*node.input_types)
         inputs = [narrow(v) if i in positions else v for i, v in enumerate(node.inputs)]
-        moved.append(Node.infer(node.name, node.op, inputs))
+        moved.append(Node.infer(node.name, node.op, inputs, node.layer))
         if node.outputs[0] is source:
             moved[-1].outputs = gather.outputs
         narrowed[node.outputs[0]] = moved[-1].outputs[0]

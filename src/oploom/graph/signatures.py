@@ -14,11 +14,11 @@ def input_names(operator: Operator, count: int) -> tuple[str, ...]:
     return (*names, *(f"input{i}" for i in range(len(names), count)))[:count]
 
 
-def check_input_count(operator: Operator, count: int) -> None:
+def check_input_count(operator: Operator, count: int, error: type[Exception] = GraphError) -> None:
     names, required, variadic = _signature(type(operator).infer_shape)
     if count < max(required, 1) or (count > len(names) and not variadic):
         expected = ", ".join(names) or "at least one"
-        raise GraphError(f"{operator.name} takes the inputs ({expected}), got {count}.")
+        raise error(f"{operator.name} takes the inputs ({expected}), got {count}.")
 
 
 @cache

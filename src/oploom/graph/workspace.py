@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from oploom.graph.program import Program, Uses, Value
+from oploom.tensor import Allocator
 
 ALIGNMENT = 64
 
@@ -17,20 +18,22 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def plan_workspace(program: Program) -> Workspace:
-    """Give each intermediate the lowest free offset, from its writer to its last reader."""
+def plan_workspace(program: Program, home: Allocator | None = None) -> Workspace:
+    """Give each intermediate in one memory the lowest offset that is free while it lives."""
     uses = Uses(program)
-    last_use = {value.storage: node for node in program.nodes for value in node.operands}
+    last_use = {v.storage: uses.position[node] for node in program.nodes for v in node.operands}
     offsets: dict[Value, int] = {}
     live: dict[Value, range] = {}
-    size = 0
-    for node in program.nodes:
-        for value in node.outputs:
-            if uses.writer.get(value) is node and value not in uses.results:
+    size, batch = 0, None
+    for position, node in enumerate(program.nodes):
+        if node.batch is None or node.batch is not batch:
+            live = {value: extent for value, extent in live.items() if last_use[value] >= position}
+        batch = node.batch
+        for value in (output.storage for output in node.outputs):
+            if uses.writer.get(value) is node and value not in uses.results and value.home is home:
                 live[value] = _first_gap(list(live.values()), aligned(value.type.nbytes))
                 offsets[value] = live[value].start
                 size = max(size, live[value].stop)
-        live = {value: extent for value, extent in live.items() if last_use[value] is not node}
     return Workspace(offsets, size)
 
 

@@ -1,25 +1,18 @@
 """A lock that survives `fork`."""
 
+import _thread
 import os
-import threading
 import weakref
 
 
-class ForkSafeLock:
-    """A child process finds it free: the thread that held it does not exist there."""
+class ForkSafeLock(_thread.RLock):  # type: ignore[misc]
+    """A child process finds it free: the thread that held it does not exist there.
+
+    It enters and exits in C, so that Ctrl-C cannot land between the two and leave it held.
+    """
 
     def __init__(self) -> None:
-        self.reset()
         _locks.add(self)
-
-    def reset(self) -> None:
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
 
 
 _locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
@@ -27,7 +20,7 @@ _locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 
 def _reset_all() -> None:
     for lock in _locks:
-        lock.reset()
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,6 +4,7 @@
 """
 
 import os
+import sys
 from pathlib import Path
 
 from oploom.host import cgroups
@@ -20,6 +21,19 @@ def available_memory(root: Path = Path("/")) -> int:
     import psutil
 
     return min([psutil.virtual_memory().available, *cgroups.memory_headrooms(root)])
+
+
+def address_space_left() -> int:
+    """What `ulimit -v` still allows. Memory that is reserved but untouched counts against it."""
+    if sys.platform != "win32":
+        import resource
+
+        import psutil
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if limit != resource.RLIM_INFINITY:
+            return max(0, limit - psutil.Process().memory_info().vms)
+    return sys.maxsize
 
 
 def _physical_cores(root: Path) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from oploom.errors import CheckpointError, UnsupportedModelError
+from oploom.host.plugins import load_plugins
 from oploom.models.config import Config
 from oploom.models.decoder import Decoder, DecoderBuilder
 from oploom.models.llama import Llama
@@ -21,8 +22,16 @@ _FAMILIES: dict[str, Callable[[Config], Family]] = {"llama": Llama}
 _DERIVED = "rotary_emb.inv_freq"
 
 
+def register_model(model_type: str, family: Callable[[Config], Family]) -> None:
+    """Load checkpoints whose config.json has this `model_type` with `family(config).build`."""
+    if not isinstance(model_type, str) or not callable(family):
+        raise UnsupportedModelError("register_model takes a model_type and a family's class.")
+    _FAMILIES[model_type] = family
+
+
 def family_for(fields: Mapping[str, Any]) -> Family:
     """The model that a config.json describes. Raises unless all of it is implemented."""
+    load_plugins()
     config = Config(fields)
     if "model_type" not in config.fields:
         raise CheckpointError("config.json lacks model_type, so the architecture is unknown.")

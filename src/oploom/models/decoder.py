@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,13 @@ STEP_INPUTS = ("tokens", "positions", "sequences", "page_table", "wanted")
 
 
 @dataclass(frozen=True, slots=True)
+class Cache:
+    kv_heads: int
+    head_size: int
+    layer: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class Decoder:
     """A graph of STEP_INPUTS, and what its other inputs must be bound to."""
 
@@ -25,8 +32,8 @@ class Decoder:
     weights: dict[str, tuple[int, ...]]
     """The shape of each tensor that comes from the checkpoint."""
     tables: dict[str, np.ndarray[Any, Any]]
-    caches: dict[str, tuple[int, int]]
-    """The heads and the head size of each KV cache."""
+    caches: dict[str, Cache]
+    layers: int
     vocab_size: int
     context: int
 
@@ -63,10 +70,19 @@ class DecoderBuilder:
         self.stored = stored
         self._weights: dict[str, tuple[int, ...]] = {}
         self._tables: dict[str, np.ndarray[Any, Any]] = {}
-        self._caches: dict[str, tuple[int, int]] = {}
+        self._caches: dict[str, Cache] = {}
+        self._layer: int | None = None
+        self._layers = 0
         self._angles: dict[Rotation, str] = {}
         # A GraphBuilder starts from its inputs, and these are known only at the end.
         self._steps: list[Callable[[GraphBuilder], None]] = []
+
+    def layers(self, scope: Scope, count: int) -> Iterator[Scope]:
+        """The scope of each layer. What is added meanwhile belongs to it, for a device map."""
+        for index in range(count):
+            self._layer, self._layers = self._layers, self._layers + 1
+            yield scope / index
+        self._layer = None
 
     def weight(self, scope: Scope, *shape: int) -> str:
         if scope.name not in self.stored:
@@ -84,7 +100,8 @@ class DecoderBuilder:
         """Add any operator. Its rows have `shape`, or else that of its first activation's."""
         names = [each if isinstance(each, str) else each.name for each in inputs]
         output = names[0] if op.in_place else name or f"{op.name}.{len(self._steps)}"
-        self._steps.append(lambda graph: graph.add(op, names, [output]))
+        layer = self._layer
+        self._steps.append(lambda graph: graph.add(op, names, [output], layer))
         shape = shape or next(each.shape for each in inputs if isinstance(each, Activation))
         return Activation(self, output, shape)
 
@@ -128,7 +145,7 @@ class DecoderBuilder:
         """Causal attention, with a KV cache of its own."""
         cache, addresses = (scope / "cache").name, ("positions", "sequences", "page_table")
         kv_heads, head_size = k.shape
-        self._caches[cache] = kv_heads, head_size
+        self._caches[cache] = Cache(kv_heads, head_size, self._layer)
         self.apply(ops.CacheWrite(), cache, k, v, *addresses)
         return self.apply(
             ops.PagedAttention(head_size**-0.5), cache, q, *addresses, name=scope.name
@@ -143,5 +160,11 @@ class DecoderBuilder:
             step(graph)
         vocab_size = logits.shape[0]
         return Decoder(
-            graph.build(), self._weights, self._tables, self._caches, vocab_size, context
+            graph.build(),
+            self._weights,
+            self._tables,
+            self._caches,
+            self._layers,
+            vocab_size,
+            context,
         )

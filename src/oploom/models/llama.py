@@ -9,6 +9,7 @@ class Llama:
     def __init__(self, config: Config) -> None:
         config.only("architectures", ["LlamaForCausalLM"], ["LLaMAForCausalLM"])
         config.only("hidden_act", "silu", "swish")
+        config.only("is_causal", True)
         config.only("rope_interleaved", False)
         self.vocab_size = config.size("vocab_size")
         self.width = config.size("hidden_size")
@@ -36,8 +37,7 @@ class Llama:
             embedding = head
 
         x = g.embed(embedding, self.vocab_size, self.width)
-        for index in range(self.layers):
-            layer = model / "layers" / index
+        for layer in g.layers(model / "layers", self.layers):
             h = g.rms_norm(x, layer / "input_layernorm", self.eps)
             x = x + self.attention(g, h, layer / "self_attn")
             h = g.rms_norm(x, layer / "post_attention_layernorm", self.eps)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from oploom.errors import CheckpointError
 from oploom.models.config import Config
 
 
@@ -24,12 +25,15 @@ def read_rotation(config: Config, head_size: int, context: int) -> Rotation:
     """From `rope_parameters`, or from the older `rope_theta` and `rope_scaling`."""
     if head_size % 2:
         raise config.invalid("head_dim", f"even, as its {head_size} channels turn in pairs")
-    given = config.section("rope_parameters") | config.section("rope_scaling")
-    inherited = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    parameters, original = config.section("rope_parameters"), "original_max_position_embeddings"
+    given = config.section("rope_scaling") or parameters
+    inherited = ("rope_theta", "partial_rotary_factor", original)
+    top_level = {name: config.fields[name] for name in inherited if name in config.fields}
     rope = Config(
-        {"rope_type": given.get("type", "default"), "original_max_position_embeddings": context}
-        | {name: config.fields[name] for name in inherited if name in config.fields}
-        | given,
+        {"rope_type": given.get("type", "default"), "rope_theta": 10000, original: context}
+        | top_level
+        | given
+        | {name: top_level[name] for name in top_level.keys() & {original}},  # As in transformers.
         f"The RoPE section of {config.where}",
     )
     rope.only("rope_type", *_SCALINGS)
@@ -37,9 +41,15 @@ def read_rotation(config: Config, head_size: int, context: int) -> Rotation:
     scaling, own_fields = _SCALINGS[rope.fields["rope_type"]]
     for name in rope.fields.keys() - {"type", "rope_type", *inherited, *own_fields}:
         rope.only(name)
+    for name, value in parameters.items():
+        if value != "default" and name != "type" and rope.fields.get(name) != value:
+            raise CheckpointError(
+                f"{config.where} contradicts itself: {name} is {value!r} in rope_parameters, "
+                f"but {rope.fields.get(name)!r} by the older keys."
+            )
 
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    periods = (rope.number("rope_theta", 10000) ** exponents.astype(np.float64)).astype(np.float32)
+    periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, scale = scaling(rope, np.reciprocal(periods), context)
     return Rotation(tuple(frequencies.tolist()), scale)
 
@@ -65,7 +75,7 @@ def _llama3(rope: Config, frequencies: Frequencies, context: int) -> tuple[Frequ
 def _yarn(rope: Config, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
     """As llama3, but with a ramp over the pairs' numbers, and with sharper attention."""
     original, pairs = rope.size("original_max_position_embeddings"), len(frequencies)
-    factor, base = rope.number("factor", context / original), rope.number("rope_theta", 10000)
+    factor, base = rope.number("factor", context / original), rope.number("rope_theta")
     if base <= 1:
         raise rope.invalid("rope_theta", "above 1")
     first, last = (

@@ -1,8 +1,8 @@
-"""Operators that mix the last axis: linear layers and norms."""
+"""Matrix products."""
 
+import math
 from dataclasses import dataclass
-
-import numpy as np
+from typing import ClassVar
 
 from oploom.ops.base import Operator, wide
 from oploom.tensor import Array, TensorType
@@ -15,6 +15,7 @@ class Linear(Operator):
     def infer_shape(
         self, x: TensorType, weight: TensorType, bias: TensorType | None = None
     ) -> TensorType:
+        self.require(weight.dtype.kind not in "iu", "integer weights as a Quantized, with scales")
         self.require_floats(x=x, weight=weight, bias=bias or x)
         width = self.require_width(x)
         self.require(
@@ -36,21 +37,35 @@ class Linear(Operator):
 
 
 @dataclass(frozen=True)
-class RMSNorm(Operator):
-    """Scale the last axis to a root mean square of one, then by `weight`."""
+class MatMul(Operator):
+    """alpha * a @ b. Leading axes are flattened, and matrix i of a meets matrix i // group of b."""
 
-    eps: float = 1e-5
+    transposes: ClassVar[bool] = False
+    alpha: float = 1.0
+    group: int = 1
 
-    def infer_shape(self, x: TensorType, weight: TensorType) -> TensorType:
-        self.require_floats(x=x, weight=weight)
-        width = self.require_width(x)
-        self.require(weight.shape == (width,), f"a weight of shape [{width}], got {weight}")
-        return x
+    def infer_shape(self, a: TensorType, b: TensorType) -> TensorType:
+        self.require_floats(a=a, b=b)
+        self.require_fixed(a=a, b=b)
+        self.require(min(len(a.shape), len(b.shape)) >= 2, f"matrices, got {a} and {b}")
+        depth, columns = b.shape[:-3:-1] if self.transposes else b.shape[-2:]
+        self.require(a.shape[-1] == depth, f"matrices of equal depth, got {a} and {b}")
+        self.require(
+            self.group > 0 and math.prod(a.shape[:-2]) == self.group * math.prod(b.shape[:-2]),
+            f"group={self.group} matrices in a for each in b, got {a} and {b}",
+        )
+        return a.with_shape(*a.shape[:-1], columns)
 
-    def run(self, x: Array, weight: Array) -> Array:
-        mean_square = np.square(wide(x)).mean(axis=-1, keepdims=True)
-        y: Array = wide(x) / np.sqrt(mean_square + np.float32(self.eps)) * wide(weight)
-        return y.astype(x.dtype, copy=False)
+    def run(self, a: Array, b: Array) -> Array:
+        count = math.prod(b.shape[:-2])
+        right = wide(b).reshape(count, 1, *b.shape[-2:])
+        left = wide(a).reshape(count, self.group, *a.shape[-2:])
+        y: Array = left @ (right.swapaxes(-1, -2) if self.transposes else right) * self.alpha
+        return y.reshape(*a.shape[:-1], y.shape[-1]).astype(a.dtype, copy=False)
 
-    def row_inputs(self, *inputs: TensorType) -> tuple[int, ...]:
-        return (0,) if len(inputs[0].shape) > 1 else ()
+
+@dataclass(frozen=True)
+class MatMulTransB(MatMul):
+    """alpha * a @ b.T, matched as in MatMul."""
+
+    transposes = True

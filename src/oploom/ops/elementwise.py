@@ -40,6 +40,17 @@ class Silu(Unary):
 
 
 @dataclass(frozen=True)
+class GeluNew(Unary):
+    """GELU, in its approximation by tanh."""
+
+    def run(self, x: Array) -> Array:
+        y: Array = wide(x)
+        with np.errstate(over="ignore"):
+            y = 0.5 * y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y * y * y)))
+        return y.astype(x.dtype)
+
+
+@dataclass(frozen=True)
 class Mul(Unary):
     """v * x."""
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from oploom.ops.base import Operator
-from oploom.ops.dense import Linear
 from oploom.ops.paged import Paged
 from oploom.tensor import Size, TensorType
 
@@ -38,8 +37,8 @@ class LinearInputs(Generic[T]):
 class FusedLinear(Fused):
     """`parts` Linears of one input, which first passes an RMSNorm if `norm_eps` is set.
 
-    Each part is an output, unless `gated` joins two as Silu(first) * second. With `residual`, a
-    tensor is added to the only output.
+    Each part is an output, unless `gated` joins two, or the halves of one, as Silu(first) * second.
+    With `residual`, a tensor is added to the only output, and may be that output.
     """
 
     parts: int = 1
@@ -56,11 +55,6 @@ class FusedLinear(Fused):
             inputs[0], inputs[1:weights], inputs[weights:biases], inputs[biases:rest], inputs[rest:]
         )
 
-    def infer_shape(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        roles = self.roles(inputs)
-        outputs = tuple(Linear().infer_shape(roles.x, weight) for weight in roles.weights)
-        return outputs[:1] if self.gated else outputs
-
 
 @dataclass(frozen=True)
 class Rotated(Fused):
@@ -71,9 +65,6 @@ class Rotated(Fused):
     @property
     def name(self) -> str:
         return f"Rope+{self.paged.name}"
-
-    def infer_shape(self, *inputs: TensorType) -> TensorType | tuple[TensorType, ...]:
-        return self.paged.infer_shape(*inputs[:-1])
 
     def index_limits(self, *inputs: TensorType) -> Mapping[int, Size]:
         return self.paged.index_limits(*inputs[:-1])

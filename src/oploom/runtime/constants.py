@@ -1,15 +1,18 @@
 """Computes a plan's constants, such as packed weights, into one block of memory."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from oploom.graph import Program, Value
+from oploom.graph import Node, Program, Value
 from oploom.graph.workspace import aligned
 from oploom.host.memory import gather
 from oploom.runtime.compiler import Lowered
+from oploom.runtime.device import Device
 from oploom.runtime.executable import Executable
+from oploom.runtime.transfers import insert_transfers
 from oploom.tensor import UINT8, Array, Tensor
 
 Store: TypeAlias = Callable[[str, Callable[[], Iterable[Array]], int], memoryview]
@@ -28,37 +31,74 @@ def remembering() -> Store:
     return store
 
 
-def constant_bytes(lowered: Lowered) -> int:
-    return sum(aligned(value.type.nbytes) for value in _constants(lowered))
+def compute_constants(lowered: Lowered, store: Store, uploaded: dict[Any, Tensor]) -> None:
+    """Run the setup nodes, bind what the program needs of them, and fill the devices' replicas.
 
+    `uploaded` keeps the replicas for the plan's next specialisation.
+    """
+    constants = computed_constants(lowered)
+    makers = {value.storage: node for node in lowered.setup for value in node.outputs}
 
-def compute_constants(lowered: Lowered, store: Store) -> None:
-    """Run the setup nodes, one at a time, and bind their outputs."""
-    if not lowered.setup:
-        return
+    def steps_to(value: Value) -> dict[Node, None]:
+        node = makers.get(value.storage)
+        earlier = [step for each in node.inputs for step in steps_to(each)] if node else []
+        return dict.fromkeys([*earlier, node] if node else [])
 
     def produce() -> Iterator[Array]:
-        for node in lowered.setup:
-            step = Executable(Program([], node.outputs, [node]), lowered.devices)
-            for result in step.run([], {}):
-                yield np.asarray(result).reshape(-1).view(UINT8)
-                yield np.zeros(aligned(result.nbytes) - result.nbytes, UINT8)
+        for value in constants:
+            [result] = _run_once(list(steps_to(value)), value, lowered.devices)
+            yield result.numpy().reshape(-1).view(UINT8)
+            yield np.zeros(aligned(result.nbytes) - result.nbytes, UINT8)
 
-    memory = store(_describe(lowered), produce, constant_bytes(lowered))
-    block, offset = np.asarray(memory), 0
-    for value in _constants(lowered):
-        value.data = np.asarray(Tensor.share(block[offset:], value.type.shape, value.type.dtype))
-        offset += aligned(value.type.nbytes)
-
-
-def _constants(lowered: Lowered) -> list[Value]:
-    return [value for node in lowered.setup for value in node.outputs]
+    if constants:
+        size, offset = sum(aligned(value.type.nbytes) for value in constants), 0
+        block = Tensor(np.asarray(store(_describe(lowered, constants), produce, size)))
+        for value in constants:
+            value.data = block.carve(offset, value.type)
+            offset += aligned(value.type.nbytes)
+    _upload(lowered.uploads, uploaded)
 
 
-def _describe(lowered: Lowered) -> str:
+def computed_constants(lowered: Lowered) -> list[Value]:
+    """The results of setup that the program reads."""
+    read = {value.storage for node in lowered.program.nodes for value in node.inputs}
+    read.update(lowered.uploads.values())
+    return [v.storage for node in lowered.setup for v in node.outputs if v.storage in read]
+
+
+def _run_once(nodes: list[Node], result: Value, devices: dict[Node, Device]) -> list[Tensor]:
+    # On copies, since this gives the values homes.
+    copies = {v.storage: replace(v.storage) for node in nodes for v in node.operands}
+
+    def copied(values: list[Value]) -> list[Value]:
+        return [copies[value.storage].view(value.type) for value in values]
+
+    placed = {
+        replace(n, inputs=copied(n.inputs), outputs=copied(n.outputs)): devices[n] for n in nodes
+    }
+    program = Program([], copied([result]), list(placed))
+    _upload(insert_transfers(program, placed), {})
+    return Executable(program, placed).run([], {})
+
+
+def _upload(uploads: dict[Value, Value], uploaded: dict[Any, Tensor]) -> None:
+    for replica, source in uploads.items():
+        assert source.data is not None
+        key = source.data.data_ptr, source.type, replica.home
+        if key not in uploaded:
+            # The source stays alive with its replica, so that its address is not used again.
+            uploaded[key, "source"], uploaded[key] = (
+                source.data,
+                source.data.copied_to(replica.home),
+            )
+        replica.data = uploaded[key]
+
+
+def _describe(lowered: Lowered, constants: list[Value]) -> str:
     """All that decides the block, apart from the values of the bound inputs."""
-    return "\n".join(
-        f"{lowered.devices[node].signature} {node.op} "
-        f"{[(value.storage.name, value.type) for value in node.inputs]}"
+    steps = [
+        f"{lowered.devices[node].signature} {node.op!r} "
+        f"{[(value.storage.name, value.type) for value in node.operands]}"
         for node in lowered.setup
-    )
+    ]
+    return "\n".join([*steps, *(value.name for value in constants)])

@@ -1,15 +1,14 @@
 """What a kernel sees of the plan."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
 from oploom.ops import Operator
-from oploom.runtime.slots import Slot
-from oploom.tensor import Array, Size, TensorType
+from oploom.runtime.slots import Slot, close_all
+from oploom.tensor import Size, Tensor, TensorType
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +17,8 @@ class NodeInfo:
     operator: Operator
     inputs: Sequence[TensorType]
     outputs: Sequence[TensorType]
+    layer: int | None = None
+    batch: object = None
 
     @property
     def op_type(self) -> str:
@@ -25,7 +26,7 @@ class NodeInfo:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {each.name: getattr(self.operator, each.name) for each in fields(self.operator)}
+        return dict(vars(self.operator))
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,8 @@ class KernelInfo:
 class KernelContext:
     """The slots of one kernel. A producer's output and its consumers' input are the same slot.
 
-    `lengths` has a slot for the leading axis of each tensor. An index out of range gives None.
+    `lengths` has a slot for the leading axis of each tensor. `state` is the kernel's own, to keep
+    something from one call to the next. An index out of range gives None.
     """
 
     inputs: Sequence[Slot]
@@ -47,6 +49,7 @@ class KernelContext:
     node: NodeInfo | None = None
     kernel: KernelInfo | None = None
     lengths: Mapping[Size, Slot] = field(default_factory=dict)
+    state: Slot = field(default_factory=Slot)
 
     @property
     def num_inputs(self) -> int:
@@ -62,20 +65,48 @@ class KernelContext:
     def output(self, index: int) -> Slot | None:
         return self.outputs[index] if 0 <= index < len(self.outputs) else None
 
+    def input_value(self, index: int, mutable: bool = False) -> Any:
+        """What an input holds. A host tensor comes as an array, read-only unless `mutable`."""
+        value = self._value(self.inputs, self.node.inputs if self.node else None, index)
+        if isinstance(value, np.ndarray) and not mutable:
+            value = value.view()
+            value.flags.writeable = False
+        return value
+
+    def output_value(self, index: int) -> Any:
+        """What an output holds. A host tensor comes as an array to fill."""
+        return self._value(self.outputs, self.node.outputs if self.node else None, index)
+
     def input_string(self, index: int) -> str | None:
         """An input that holds text, as a string, as bytes or as a tensor of chars."""
-        slot = self.input(index)
-        if slot is None or slot.value is None:
-            return None
-        value = slot.value
-        return value if isinstance(value, str) else np.asarray(value).tobytes().decode()
+        value = self.input_value(index)
+        if isinstance(value, np.ndarray):
+            value = value.tobytes()
+        return value.decode() if isinstance(value, bytes) else value
 
-    def array(self, slot: Slot, described: TensorType) -> Array:
-        """The tensor in `slot`, in the shape that it has for this node in this call."""
-        shape = described.shape
-        if described.dim:
-            shape = (self.lengths[described.dim].value, *shape[1:])
-        return np.asarray(slot.value).reshape(-1)[: math.prod(shape)].reshape(shape)
+    def type_now(self, described: TensorType) -> TensorType:
+        """With the length that a Dim has in this call."""
+        if described.dim is None:
+            return described
+        return described.with_shape(self.lengths[described.dim].value, *described.fixed_shape)
+
+    def close(self) -> None:
+        """Run the deleters of its slots, the last one set first."""
+        close_all([*self.inputs, *self.outputs, self.state])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _value(self, slots: Sequence[Slot], types: Sequence[TensorType] | None, index: int) -> Any:
+        value = slots[index].value if 0 <= index < len(slots) else None
+        if not isinstance(value, Tensor):
+            return value
+        # Views share the slot of their storage, so the shape is the node's.
+        tensor = value.described_as(self.type_now(types[index])) if types else value
+        return tensor if tensor.device else tensor.numpy()
 
 
 def leading_size(described: TensorType) -> Size:

@@ -1,7 +1,9 @@
 """What a device must do to take part in a plan."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TypeAlias
 
 import numpy as np
@@ -9,35 +11,60 @@ import numpy as np
 from oploom.errors import DeviceError
 from oploom.graph import Node
 from oploom.host.memory import reserve
+from oploom.ops import Operator
 from oploom.ops.paged import plain_cache_type
 from oploom.runtime.context import KernelContext
-from oploom.tensor import Tensor, TensorType
+from oploom.tensor import Array, Tensor, TensorType
 
 Segment: TypeAlias = Callable[[list[float] | None], None]
 """Runs some kernels. Given a list, it adds the seconds that each took."""
+PythonKernel: TypeAlias = Callable[[KernelContext], object]
 
 
-class Device(ABC):
-    """Turns nodes into its own kernels, and runs stretches of them. Its memory is the host's."""
+@dataclass(frozen=True, slots=True)
+class Implementation:
+    """An entry of a device's table: `run` fills the outputs of a context."""
+
+    run: PythonKernel | None = None
+    can_run: Callable[[Node], bool] = lambda node: True
+    takes_strides: Callable[[Node, int], bool] = lambda node, position: False
+    """Whether an input may have gaps from reserved room. If not, the plan passes a copy."""
+
+
+class Device:
+    """A type, a table of operators and, unless it shares the host's, four calls for its memory.
+
+    That is all that a device needs. One that compiles kernels also overrides `lower` and `bind`.
+    """
 
     type: str
-    ids: tuple[int, ...] = ()
+    operators: Mapping[str, Implementation | PythonKernel] = MappingProxyType({})
+    ids: Sequence[int] = ()
     threads: int = 1
     quants: tuple[str, ...] = ("none",)
     """The weight formats that it offers, its choice for models first."""
+    has_host_memory = True
 
     @property
     def name(self) -> str:
-        return self.type
+        return f"{self.type}:{','.join(map(str, self.ids))}" if self.ids else self.type
 
     @property
     def signature(self) -> str:
         """Changes whenever constants that this device has prepared would."""
-        return self.name
+        return self.type
 
-    @abstractmethod
+    def __repr__(self) -> str:
+        return f"<Device {self.name}>"
+
+    def implementation(self, op: Operator) -> Implementation | None:
+        entry = self.operators.get(op.name)
+        return Implementation(entry) if callable(entry) else entry
+
     def can_run(self, node: Node) -> bool:
         """Whether it has a kernel for this operator on these types. It has no side effects."""
+        entry = self.implementation(node.op)
+        return entry is not None and entry.can_run(node)
 
     def lower(self, node: Node, quant: str) -> list[Node]:
         """The kernels that compute the node's outputs.
@@ -46,24 +73,53 @@ class Device(ABC):
         """
         return [node]
 
-    @abstractmethod
     def bind(self, contexts: Sequence[KernelContext]) -> Segment:
         """A call that runs these kernels in order, on whatever their slots then hold."""
+        kernels = [(self._kernel(context), context) for context in contexts]
 
-    def check_quant(self, quant: str) -> None:
-        if quant not in self.quants:
-            offered = " or ".join(map(repr, self.quants))
-            raise DeviceError(f"The {self.name} device takes quant={offered}, not {quant!r}.")
+        def run_all(seconds: list[float] | None) -> None:
+            for kernel, context in kernels:
+                start = time.perf_counter()
+                kernel(context)
+                if seconds is not None:
+                    seconds.append(time.perf_counter() - start)
+
+        return run_all
 
     def weight_bytes(self, weight: TensorType, quant: str) -> int:
         """The memory that a Linear's weight takes here."""
         return weight.nbytes
 
     def cache_type(self, pages: int, kv_heads: int, head_size: int) -> TensorType:
-        """The cache that its paged operators use. It starts as zeros."""
+        """The cache that its paged operators use."""
         return plain_cache_type(pages, kv_heads, head_size)
 
     def allocate(self, wanted: TensorType, sparse: bool = False) -> Tensor:
-        """Aligned zeros, freed with the last reference. `sparse` ones may stay mostly untouched."""
-        memory = np.asarray(reserve(wanted.nbytes, sparse))
-        return Tensor.share(memory, wanted.max_shape, wanted.dtype)
+        """A tensor that is freed with its last reference. A `sparse` one may stay mostly unused."""
+        if not self.has_host_memory:
+            return Tensor.empty(wanted, self)
+        return Tensor(np.asarray(reserve(wanted.nbytes, sparse))).carve(0, wanted)
+
+    def allocate_bytes(self, size: int) -> int:
+        """The address of new memory, aligned to 64 bytes."""
+        raise self._lacks("allocate_bytes")
+
+    def free(self, address: int) -> None:
+        raise self._lacks("free")
+
+    def copy_from_host(self, address: int, data: Array) -> None:
+        """`data` is a contiguous array of bytes, and `address` may lie inside an allocation."""
+        raise self._lacks("copy_from_host")
+
+    def copy_to_host(self, data: Array, address: int) -> None:
+        raise self._lacks("copy_to_host")
+
+    def _kernel(self, context: KernelContext) -> PythonKernel:
+        assert context.node is not None
+        entry = self.implementation(context.node.operator)
+        if entry is None or entry.run is None:
+            raise self._lacks(f"a kernel for {context.node.op_type}")
+        return entry.run
+
+    def _lacks(self, what: str) -> DeviceError:
+        return DeviceError(f"The {self.name} device does not define {what}.")

@@ -1,36 +1,53 @@
 """A lowered program with its memory: slots, kernel contexts and the segments that run them."""
 
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from oploom.errors import TensorError
+from oploom.errors import GraphError, TensorError
 from oploom.graph import Node, Program, Uses, Value
 from oploom.graph.workspace import plan_workspace
 from oploom.host.locks import ForkSafeLock
 from oploom.host.memory import reserve
 from oploom.runtime.context import KernelContext, KernelInfo, NodeInfo, leading_size
-from oploom.runtime.device import Device, Segment
+from oploom.runtime.device import Device
 from oploom.runtime.slots import adjacent_slots, close_all
-from oploom.tensor import Dim, Shape, Tensor
+from oploom.tensor import UINT8, Dim, Tensor, TensorType
 
 
 class Executable:
     """Calls from several threads take turns, as they share the workspace."""
 
     def __init__(self, program: Program, devices: Mapping[Node, Device]) -> None:
-        self._program = program
         self._lock = ForkSafeLock()
-        uses = Uses(program)
-        self._changed = uses.mutated
-        self._fresh = [value for value in uses.writer if value in uses.results]
-        self._make_slots()
+        self._make_slots(program)
         self.contexts = [self._context(node, devices[node]) for node in program.nodes]
+        slots = [*self._slots.values(), *(context.state for context in self.contexts)]
+        self._teardown = weakref.finalize(self, close_all, slots)
+        self._teardown.atexit = False  # Another thread may still be inside a kernel then.
         placed = zip(program.nodes, self.contexts, strict=True)
-        self._segments: list[Segment] | None = [
+        self._segments = [
             device.bind([context for _, context in stretch])
             for device, stretch in itertools.groupby(placed, lambda pair: devices[pair[0]])
+        ]
+
+        uses = Uses(program)
+        for storage in uses.mutated:
+            if storage.data is not None:
+                _check_writable(storage, storage.data)
+        self._fresh = [value for value in uses.writer if value in uses.results]
+        self._passed = [self._slots[value] for value in [*program.inputs, *self._fresh]]
+        self._changed = {i: v for i, v in enumerate(program.inputs) if v in uses.mutated}
+        self._reshaped = {program.inputs.index(v): new for v, new in program.reshaped.items()}
+        # What each result is, unless it is simply the tensor in its slot.
+        self._results = [
+            (
+                self._slots[v.storage],
+                None if v.type == program.reshaped.get(v.storage, v.storage.type) else v.type,
+            )
+            for v in program.outputs
         ]
 
     def run(
@@ -40,33 +57,58 @@ class Executable:
         seconds: list[float] | None = None,
     ) -> list[Tensor]:
         """Run on inputs of the program's types. The outputs are new, unless changed in place."""
-        passed = dict(zip(self._program.inputs, inputs, strict=True))
-        for value, tensor in passed.items():
-            self._check_writable(value, tensor)
-        for value in self._fresh:
-            passed[value] = Tensor(np.empty(_shape(value, lengths), value.type.dtype))
+        tensors = self._unaliased(inputs) if self._changed else list(inputs)
+        tensors += [Tensor.empty(_now(value.type, lengths), value.home) for value in self._fresh]
         with self._lock:
-            if self._segments is None:
-                raise TensorError("The plan is closed.")
+            if not self._teardown.alive:
+                raise GraphError("The plan is closed.")
             try:
                 for dim, length in lengths.items():
                     self._lengths[dim].set(length)
-                for value, tensor in passed.items():
-                    self._slots[value].set(tensor)
+                for slot, tensor in zip(self._passed, tensors, strict=False):
+                    slot.set(tensor)
                 for segment in self._segments:
                     segment(seconds)
-                return [self._result(value, lengths) for value in self._program.outputs]
+                for position, described in self._reshaped.items():
+                    inputs[position].become(inputs[position].described_as(described))
+                return [
+                    slot.value.described_as(_now(view, lengths)) if view else slot.value
+                    for slot, view in self._results
+                ]
             finally:
-                for value in passed:
-                    self._slots[value].close()
+                for slot in self._passed:
+                    slot.close()
 
     def close(self) -> None:
+        """Run the deleters of all slots. That also happens when the executable is dropped."""
         with self._lock:
-            self._segments = None
-            close_all(self._slots.values())
+            self._teardown()
 
-    def _make_slots(self) -> None:
-        program = self._program
+    def _unaliased(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Kernels take their inputs to be apart, so copy those that overlap one that is changed."""
+        tensors = list(inputs)
+        for position, value in self._changed.items():
+            _check_writable(value, inputs[position])
+        if len(inputs) < 2:
+            return tensors
+        extents = sorted((t.data_ptr, t.data_ptr + t.memory_bytes, i) for i, t in enumerate(inputs))
+        for at, (_, end, first) in enumerate(extents):
+            for start, stop, second in itertools.takewhile(lambda e: e[0] < end, extents[at + 1 :]):  # noqa: B023
+                written = [i for i in (first, second) if i in self._changed]
+                if (
+                    not written
+                    or start == stop
+                    or inputs[first].device is not inputs[second].device
+                ):
+                    continue
+                if len(written) == 2:
+                    names = " and ".join(repr(self._changed[i].name) for i in written)
+                    raise TensorError(f"{names} are both changed in place, but share memory.")
+                read = second if first in written else first
+                tensors[read] = inputs[read].copied_to(inputs[read].device)
+        return tensors
+
+    def _make_slots(self, program: Program) -> None:
         operands = [value for node in program.nodes for value in node.operands]
         values = [*program.inputs, *operands, *program.outputs]
         storages = dict.fromkeys(value.storage for value in values)
@@ -76,37 +118,37 @@ class Executable:
         self._slots = {storage: next(slots) for storage in storages}
         for size, slot in self._lengths.items():
             slot.set(0 if isinstance(size, Dim) else size)
-
-        workspace = plan_workspace(program)
-        memory = np.asarray(reserve(workspace.size))
         for value, slot in self._slots.items():
-            if value in workspace.offsets:
-                start = memory[workspace.offsets[value] :]
-                slot.set(Tensor.share(start, value.type.max_shape, value.type.dtype))
-            elif value.data is not None:
-                slot.set(Tensor(value.data))
-                self._check_writable(value, slot.value)
+            if value.data is not None:
+                slot.set(value.data)
+        for home in {value.home for value in storages}:
+            workspace = plan_workspace(program, home)
+            if home and workspace.offsets:
+                memory = Tensor.empty(TensorType((workspace.size,), UINT8), home)
+            elif workspace.offsets:
+                memory = Tensor(np.asarray(reserve(workspace.size)))
+            for value, offset in workspace.offsets.items():
+                self._slots[value].set(memory.carve(offset, value.type))
 
     def _context(self, node: Node, device: Device) -> KernelContext:
+        outputs = [value.type for value in node.outputs]
         return KernelContext(
             inputs=[self._slots[value.storage] for value in node.inputs],
             outputs=[self._slots[value.storage] for value in node.outputs],
-            node=NodeInfo(node.name, node.op, node.input_types, [v.type for v in node.outputs]),
+            node=NodeInfo(node.name, node.op, node.input_types, outputs, node.layer, node.batch),
             kernel=KernelInfo(node.op.name, device.type),
             lengths=self._lengths,
         )
 
-    def _check_writable(self, value: Value, tensor: Tensor) -> None:
-        if value in self._changed and not np.asarray(tensor).flags.writeable:
-            raise TensorError(
-                f"{value.name!r} is changed in place, so it must be writable and contiguous."
-            )
 
-    def _result(self, value: Value, lengths: Mapping[Dim, int]) -> Tensor:
-        whole: Tensor = self._slots[value.storage].value
-        return Tensor(np.asarray(whole).reshape(_shape(value, lengths))) if value.base else whole
+def _check_writable(value: Value, tensor: Tensor) -> None:
+    if not tensor.device and not tensor.numpy().flags.writeable:
+        raise TensorError(
+            f"{value.name!r} is changed in place, so it must be writable and contiguous, "
+            "not read-only or a strided view."
+        )
 
 
-def _shape(value: Value, lengths: Mapping[Dim, int]) -> Shape:
-    dim = value.type.dim
-    return (lengths[dim], *value.type.fixed_shape) if dim else value.type.shape
+def _now(described: TensorType, lengths: Mapping[Dim, int]) -> TensorType:
+    dim = described.dim
+    return described.with_shape(lengths[dim], *described.fixed_shape) if dim else described

@@ -1,30 +1,50 @@
-"""Chooses a device for each node."""
+"""Runs operators one at a time, each on the best device that has it."""
 
-from collections.abc import Iterable
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from oploom.errors import DeviceError
-from oploom.graph import Node
+from oploom.graph import Graph
+from oploom.graph.flatten import leaves
 from oploom.runtime.device import Device
+from oploom.runtime.placement import Placer
+from oploom.runtime.plan import Plan
+from oploom.tensor import Tensor
 
 
-class Executor:
-    """Devices in order of priority."""
+class Executor(Placer):
+    """It is also what `compile` and `load` take to spread a graph over several devices."""
 
-    def __init__(self, devices: Iterable[Device]) -> None:
-        self.devices = list(devices)
-        if not self.devices:
-            raise DeviceError("An executor needs at least one device.")
+    def __init__(
+        self, devices: Iterable[Device | str], device_map: Mapping[str, float] | None = None
+    ) -> None:
+        super().__init__(devices, device_map)
+        self.profile: defaultdict[str, float] = defaultdict(float)
+        """The seconds that `run` has spent in each operator, compiling aside."""
 
-    def can_run(self, node: Node) -> bool:
-        return any(device.can_run(node) for device in self.devices)
+    def can_run(self, operation: Any, *inputs: Any) -> bool:
+        nodes = Plan(operation, self).program(*inputs).nodes
+        return all(self.first_to_accept([node]) for node in nodes)
 
-    def place(self, node: Node) -> Device:
-        """The first device that accepts the node."""
-        for device in self.devices:
-            if device.can_run(node):
-                return device
-        names = ", ".join(device.name for device in self.devices)
-        raise DeviceError(
-            f"No device ({names}) can run {node.op.name} on {node.input_types}, "
-            f"at node {node.name!r}."
-        )
+    def infer_shape(self, operation: Any, *inputs: Any) -> Any:
+        """The TensorType of what `run` would give."""
+        return Plan(operation, self).infer_shape(*inputs)
+
+    def run(self, operation: Any, *inputs: Any) -> Any:
+        """Move each Tensor to the first device that accepts the operator, and run it there.
+
+        The result stays there too, if the first input is a Tensor. A graph is placed node by node.
+        """
+        plan = Plan(operation, self)
+        if not isinstance(plan.operation, Graph):
+            device = self.place(plan.program(*inputs).nodes)
+            for tensor in leaves(inputs):
+                if isinstance(tensor, Tensor):
+                    tensor.to(device)
+            plan = Plan(operation, Placer([device]))
+        plan.prepare(*inputs)
+        start = time.perf_counter()
+        result = plan(*inputs)
+        self.profile[plan.operation.name] += time.perf_counter() - start
+        return result

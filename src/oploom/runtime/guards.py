@@ -7,7 +7,7 @@ import numpy as np
 from oploom.errors import TensorError
 from oploom.graph import Node, Program, Value
 from oploom.ops import Operator
-from oploom.tensor import UINT8, Array, Size, TensorType
+from oploom.tensor import UINT8, Array, Size, Tensor, TensorType
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,10 @@ class CheckIndices(Operator):
 
     output_count = 0
     subject: str
+    row_step: int
 
     def run(self, indices: Array, extent: Array) -> tuple[()]:
+        indices = indices[:: self.row_step]
         # Seen as unsigned, a negative index is a huge one.
         if indices.size and indices.view(f"u{indices.itemsize}").max() >= len(extent):
             wrong = indices[(indices < 0) | (indices >= len(extent))][0]
@@ -27,25 +29,29 @@ class CheckIndices(Operator):
         return ()
 
 
-def guard_indices(program: Program) -> None:
-    """Add each check once and as early as it can run, so a bad input changes nothing."""
+def guard_indices(program: Program) -> set[Value]:
+    """Add each check as early as it can run, so a bad input changes nothing. Give what they read."""
     last_write: dict[Value, Node] = {}
-    checks: dict[Node | None, dict[tuple[Value, Size], Node]] = {}
+    checks: dict[Node | None, dict[tuple[Value, Size, int], Node]] = {}
     for node in program.nodes:
         for position, limit in node.op.index_limits(*node.input_types).items():
             indices = node.inputs[position]
             due = checks.setdefault(last_write.get(indices.storage), {})
-            if (indices, limit) not in due:
-                due[indices, limit] = _check(node, indices, limit)
+            if (key := (indices, limit, node.op.index_row_step)) not in due:
+                due[key] = _check(node, indices, limit)
         last_write.update((value.storage, node) for value in node.outputs)
     nodes = list(checks.get(None, {}).values())
     for node in program.nodes:
         nodes += [node, *checks.get(node, {}).values()]
     program.nodes = nodes
+    return {indices.storage for due in checks.values() for indices, _, _ in due}
 
 
 def _check(user: Node, indices: Value, limit: Size) -> Node:
     extent = TensorType((limit, 0), UINT8)
-    rows = Value("extent", extent, data=np.empty(extent.max_shape, UINT8))
-    check = CheckIndices(f"The input {indices.name!r} of {user.op.name}")
-    return Node(f"check {indices.name}", check, [indices, rows], [])
+    rows = Value("extent", extent, data=Tensor(np.empty(extent.max_shape, UINT8)))
+    check = CheckIndices(
+        f"At node {user.name!r}: the input {indices.name!r} of {user.op.name}",
+        user.op.index_row_step,
+    )
+    return Node(f"check {indices.name}", check, [indices, rows], [], user.layer)

@@ -1,15 +1,12 @@
 """The device that runs each operator's NumPy definition."""
 
-import time
-from collections.abc import Sequence
-
 import numpy as np
 
 from oploom.errors import TensorError
 from oploom.graph import Node
 from oploom.ops import Operator
 from oploom.runtime.context import KernelContext
-from oploom.runtime.device import Device, Segment
+from oploom.runtime.device import Device, Implementation
 
 
 class NumpyDevice(Device):
@@ -17,30 +14,29 @@ class NumpyDevice(Device):
 
     type = "reference"
 
-    def can_run(self, node: Node) -> bool:
-        return type(node.op).run is not Operator.run and node.op.can_run(*node.input_types)
-
-    def bind(self, contexts: Sequence[KernelContext]) -> Segment:
-        def run_all(seconds: list[float] | None) -> None:
-            for context in contexts:
-                start = time.perf_counter()
-                run_numpy(context)
-                if seconds is not None:
-                    seconds.append(time.perf_counter() - start)
-
-        return run_all
+    def implementation(self, op: Operator) -> Implementation | None:
+        return None if op.__class__.run is Operator.run else _NUMPY
 
 
 def run_numpy(context: KernelContext) -> None:
     node = context.node
     assert node is not None
-    computed = node.operator.run(*map(context.array, context.inputs, node.inputs))
+    op = node.operator
+    inputs = [context.input_value(i, op.in_place and i == 0) for i in range(context.num_inputs)]
+    computed = op.run(*inputs)
     results = computed if isinstance(computed, tuple) else (computed,)
-    outputs = list(map(context.array, context.outputs, node.outputs))
+    outputs = [context.output_value(i) for i in range(context.num_outputs)]
     promised, given = [out.shape for out in outputs], [np.shape(each) for each in results]
     if given != promised:
         raise TensorError(
             f"At node {node.name!r}: {node.op_type} promised shapes {promised}, but gave {given}."
         )
     for output, result in zip(outputs, results, strict=True):
-        output[...] = result  # NumPy skips this for the result of an in-place operator.
+        output[...] = result  # NumPy skips this if an in-place operator has done it.
+
+
+def _accepts(node: Node) -> bool:
+    return node.op.can_run(*(each.dense for each in node.input_types))
+
+
+_NUMPY = Implementation(run_numpy, _accepts, takes_strides=lambda node, position: True)

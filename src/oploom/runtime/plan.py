@@ -1,25 +1,34 @@
 """An operation compiled for repeated calls."""
 
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
-import numpy as np
-
-from oploom.errors import GraphError, TensorError
-from oploom.graph import Graph, GraphBuilder, Operation, Value
-from oploom.graph.flatten import flatten
+from oploom.errors import GraphError
+from oploom.graph import Graph, GraphBuilder, Node, Operation, Program, Value
+from oploom.graph.builder import as_operation
+from oploom.graph.flatten import Argument, flatten, leaves
 from oploom.graph.signatures import input_names
 from oploom.graph.workspace import plan_workspace
 from oploom.host.locks import ForkSafeLock
-from oploom.ops import Operator
+from oploom.runtime.arguments import collect, declare, with_dim
 from oploom.runtime.compiler import Lowered, lower
 from oploom.runtime.constants import Store, compute_constants, remembering
 from oploom.runtime.executable import Executable
-from oploom.runtime.executor import Executor
-from oploom.tensor import Dim, Tensor, TensorType
+from oploom.runtime.placement import Placer
+from oploom.tensor import Dim, Tensor, TensorList
 
 _KEPT_SIGNATURES = 16
+
+Signature = tuple[Hashable, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Specialized:
+    lowered: Lowered
+    executable: Executable
+    list_lengths: list[int | None]
+    """For each output that is a list, its length."""
 
 
 class Plan:
@@ -31,8 +40,8 @@ class Plan:
 
     def __init__(
         self,
-        operation: Operation,
-        executor: Executor,
+        operation: Any,
+        placer: Placer,
         *,
         constants: Mapping[str, Any] | None = None,
         quant: str = "none",
@@ -40,90 +49,139 @@ class Plan:
         fusion: bool = True,
         store: Store | None = None,
     ) -> None:
-        if not isinstance(operation, Operator | Graph):
-            raise GraphError(f"{operation!r} is neither an operator nor a built graph.")
-        executor.devices[0].check_quant(quant)
-        self._operation = operation
-        self._executor = executor
-        self._constants = {name: _as_tensor(data) for name, data in (constants or {}).items()}
+        self.operation = as_operation(operation)
+        if quant != "none":
+            placer.offering(quant)
+        self._placer = placer
+        self._constants: dict[str, tuple[Hashable, list[Tensor]]] = {}
+        for name, data in (constants or {}).items():
+            tensors: list[Tensor] = []
+            self._constants[name] = collect(data, tensors), tensors
         self._quant = quant
-        self._dims = dims or {}
+        self._dims = dict(dims or {})
         self._fusion = fusion
         self._store = store or remembering()
+        self._uploaded: dict[Any, Tensor] = {}
         self._lock = ForkSafeLock()
-        self._free_inputs: dict[int, tuple[Graph, list[str]]] = {}
-        self._executables: OrderedDict[tuple[TensorType, ...], Executable] = OrderedDict()
+        self._graphs: dict[int, tuple[Graph, list[str]]] = {}
+        self._specialized: dict[Signature, Specialized] = {}
 
-    def __call__(self, *inputs: Any) -> Any:
-        """A Tensor, or a tuple of them if the operation has several outputs."""
-        tensors = [_as_tensor(data) for data in inputs]
-        types, lengths = self._signature(tensors)
-        outputs = self.specialize(types).run(tensors, lengths)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    def __call__(self, *inputs: Any, seconds: list[float] | None = None) -> Any:
+        """A Tensor or a TensorList, or a tuple of them if the operation has several outputs.
+
+        A list given as `seconds` gets the time of each node of `prepare(...).lowered.program`.
+        """
+        signature, tensors, lengths = self._read(inputs)
+        ready = self._specialized.get(signature) or self._specialize(signature)
+        results = ready.executable.run(tensors, lengths, seconds)
+        if ready.list_lengths == [None]:
+            return results[0]
+        outputs = tuple(_regroup(results, ready.list_lengths))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def prepare(self, *inputs: Any) -> Specialized:
+        """Compile for inputs like these, without running."""
+        return self._specialize(self._read(inputs)[0])
+
+    def program(self, *inputs: Any) -> Program:
+        """The nodes for inputs like these, before any pass."""
+        return self._flatten(self._read(inputs)[0])[0]
+
+    def infer_shape(self, *inputs: Any) -> Any:
+        """What a call would give, with a TensorType for each tensor."""
+        outputs = self._flatten(self._read(inputs)[0])[1]
+        types = [[v.type for v in out] if isinstance(out, list) else out.type for out in outputs]
+        return types[0] if len(types) == 1 else tuple(types)
 
     def workspace_size(self, *inputs: Any) -> int:
-        """The bytes that the intermediates take for inputs like these."""
-        types, _ = self._signature([_as_tensor(data) for data in inputs])
-        return plan_workspace(self.lower(types).program).size
-
-    def lower(self, types: Sequence[TensorType]) -> Lowered:
-        """The kernels for inputs of these types. Nothing is compiled, allocated or run."""
-        graph, names = self._graph(len(types))
-        values = {name: Value(name, each) for name, each in zip(names, types, strict=True)}
-        for name, tensor in self._constants.items():
-            values[name] = Value(name, tensor.type, data=np.asarray(tensor))
-        program = flatten(graph, [values[name] for name in graph.inputs])
-        return lower(program, self._executor, self._quant, self._fusion)
-
-    def specialize(self, types: tuple[TensorType, ...]) -> Executable:
-        """Compile for inputs of these types, unless that is done."""
-        with self._lock:
-            if (executable := self._executables.get(types)) is None:
-                lowered = self.lower(types)
-                compute_constants(lowered, self._store)
-                executable = self._executables[types] = Executable(lowered.program, lowered.devices)
-                if len(self._executables) > _KEPT_SIGNATURES:
-                    self._executables.popitem(last=False)
-            return executable
+        """The bytes that the intermediates take for inputs like these. Nothing runs."""
+        program = lower(self.program(*inputs), self._placer, self._quant, self._fusion).program
+        homes = {value.storage.home for node in program.nodes for value in node.outputs}
+        return sum(plan_workspace(program, home).size for home in homes)
 
     def close(self) -> None:
         """Free the workspaces and whatever else the slots hold."""
         with self._lock:
-            while self._executables:
-                self._executables.popitem()[1].close()
+            while self._specialized:
+                self._specialized.popitem()[1].executable.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read(self, inputs: tuple[Any, ...]) -> tuple[Signature, list[Tensor], dict[Dim, int]]:
+        tensors: list[Tensor] = []
+        lengths: dict[Dim, int] = {}
+        keys = [collect(data, tensors) for data in inputs]
+        if self._dims:
+            for i, name in enumerate(self._graph(len(inputs))[1]):
+                if dim := self._dims.get(name):
+                    keys[i] = with_dim(name, keys[i], dim, lengths)
+        return tuple(keys), tensors, lengths
+
+    def _specialize(self, signature: Signature) -> Specialized:
+        with self._lock:
+            if (ready := self._specialized.get(signature)) is None:
+                program, outputs = self._flatten(signature)
+                lowered = lower(program, self._placer, self._quant, self._fusion)
+                compute_constants(lowered, self._store, self._uploaded)
+                lengths = [len(out) if isinstance(out, list) else None for out in outputs]
+                ready = Specialized(lowered, Executable(lowered.program, lowered.devices), lengths)
+                if len(self._specialized) == _KEPT_SIGNATURES:
+                    del self._specialized[next(iter(self._specialized))]
+                self._specialized[signature] = ready
+            return ready
+
+    def _flatten(self, signature: Signature) -> tuple[Program, list[Any]]:
+        graph, names = self._graph(len(signature))
+        nodes: list[Node] = []
+        inputs: list[Value] = []
+        given: dict[str, Argument] = {
+            name: declare(name, key, inputs, nodes)
+            for name, key in zip(names, signature, strict=True)
+        }
+        for name, (key, tensors) in self._constants.items():
+            bound: list[Value] = []
+            given[name] = declare(name, key, bound, nodes)
+            for value, tensor in zip(bound, tensors, strict=True):
+                # A snapshot, so that a later `to` or `reserve` cannot take the memory away.
+                value.data = tensor.described_as(value.type)
+        for node in nodes:
+            node.outputs[0].is_derived_constant = node.inputs[0].is_constant
+
+        own_nodes, final = flatten(graph, [given[name] for name in graph.inputs])
+        outputs = [final[name] for name in graph.outputs]
+        program = Program(inputs, list(leaves(outputs)), nodes + own_nodes)
+        for name in graph.inputs:
+            for start, end in zip(leaves(given[name]), leaves(final[name]), strict=True):
+                if start.type != end.type and start.is_constant:
+                    raise GraphError(f"{name!r} changes shape, so it cannot be a constant.")
+                if start.type != end.type:
+                    program.reshaped[start] = end.type
+        return program, outputs
 
     def _graph(self, count: int) -> tuple[Graph, list[str]]:
         """The operation as a graph, and the names of the `count` inputs that a call gives."""
-        if count not in self._free_inputs:
-            graph = _as_graph(self._operation, count + len(self._constants))
+        if count not in self._graphs:
+            graph = _as_graph(self.operation, count + len(self._constants))
             if unknown := (self._constants.keys() | self._dims.keys()) - set(graph.inputs):
-                raise GraphError(f"{graph.name} has no input named {min(unknown)!r}.")
+                raise GraphError(
+                    f"{graph.name} has no input named {min(unknown)!r}, only {list(graph.inputs)}."
+                )
             names = [name for name in graph.inputs if name not in self._constants]
             if len(names) != count:
                 raise GraphError(f"{graph.name} takes ({', '.join(names)}), got {count} inputs.")
-            self._free_inputs[count] = graph, names
-        return self._free_inputs[count]
-
-    def _signature(self, inputs: list[Tensor]) -> tuple[tuple[TensorType, ...], dict[Dim, int]]:
-        types = []
-        lengths: dict[Dim, int] = {}
-        for name, tensor in zip(self._graph(len(inputs))[1], inputs, strict=True):
-            shape: tuple[Any, ...] = tensor.shape
-            if dim := self._dims.get(name):
-                if not shape or shape[0] > dim.limit:
-                    raise TensorError(f"{name!r} has shape {shape}; {dim} is at most {dim.limit}.")
-                if lengths.setdefault(dim, shape[0]) != shape[0]:
-                    raise TensorError(f"{name!r} has shape {shape}, but {dim} is {lengths[dim]}.")
-                shape = (dim, *shape[1:])
-            types.append(TensorType(shape, tensor.dtype))
-        return tuple(types), lengths
+            self._graphs[count] = graph, names
+        return self._graphs[count]
 
 
 def _as_graph(operation: Operation, count: int) -> Graph:
     if isinstance(operation, Graph):
         return operation
     inputs = input_names(operation, count)
-    outputs = [f"{operation.name}.{i}" for i in range(operation.output_count)]
+    outputs = [operation.name, *(f"{operation.name}.{i}" for i in range(1, operation.output_count))]
     if operation.in_place:
         outputs[:1] = inputs[:1]
     builder = GraphBuilder(operation.name, inputs, outputs)
@@ -131,13 +189,7 @@ def _as_graph(operation: Operation, count: int) -> Graph:
     return builder.build()
 
 
-def _as_tensor(data: Any) -> Tensor:
-    if isinstance(data, Tensor):
-        return data
-    if isinstance(data, np.ndarray) and not data.flags.c_contiguous:
-        copy = Tensor.copy(data)
-        # A change in place would not reach the caller's array, so it is refused.
-        frozen = np.asarray(copy)
-        frozen.flags.writeable = False
-        return Tensor(frozen)
-    return Tensor.share(data)
+def _regroup(results: list[Tensor], list_lengths: list[int | None]) -> Iterator[Any]:
+    each = iter(results)
+    for length in list_lengths:
+        yield next(each) if length is None else TensorList([next(each) for _ in range(length)])

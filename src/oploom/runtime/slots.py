@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, TypeAlias
 
-from oploom.tensor import Array, Tensor, address_of
+import numpy as np
+
+from oploom.tensor import Tensor, address_of
 
 Deleter: TypeAlias = Callable[[Any], object]
 
@@ -23,11 +25,15 @@ class Slot:
 
     __slots__ = ("_deleter", "_set_at", "_value", "_word")
 
-    def __init__(self, word: ctypes.c_int64 | None = None) -> None:
+    def __init__(
+        self, value: Any = None, deleter: Deleter | None = None, word: ctypes.c_int64 | None = None
+    ) -> None:
         self._word = ctypes.c_int64() if word is None else word
         self._value: Any = None
         self._deleter: Deleter | None = None
         self._set_at = 0
+        if value is not None or deleter is not None:
+            self.set(value, deleter)
 
     @staticmethod
     def is_inline_size(size: int) -> bool:
@@ -48,25 +54,19 @@ class Slot:
 
     def set(self, value: Any, deleter: Deleter | None = None) -> None:
         """Hold `value`, once the deleter of the old value has run."""
-        if self._deleter is not None:
-            self.close()
-        self._value, self._deleter, self._set_at = value, deleter, next(_clock)
-        if isinstance(value, float):
-            ctypes.c_double.from_buffer(self._word).value = value
-        elif isinstance(value, Tensor):
-            self._word.value = value.data_ptr
-        else:
-            self._word.value = value if isinstance(value, int) else 0
-
-    def lend(self, array: Array | None) -> None:
-        """A quicker `set`, for a slot that holds a contiguous array for one call and no deleter."""
-        self._value = array
-        if array is not None:
-            self._word.value = address_of(array)
-
-    def count(self, length: int) -> None:
-        """A quicker `set`, for a slot that holds only lengths."""
-        self._value = self._word.value = length
+        try:
+            if self._deleter is not None:
+                self.close()
+        finally:
+            self._value, self._deleter, self._set_at = value, deleter, next(_clock)
+            if isinstance(value, Tensor):
+                self._word.value = value.data_ptr
+            elif isinstance(value, int | np.integer | np.bool_):
+                self._word.value = int(value)
+            elif isinstance(value, float | np.floating):
+                ctypes.c_double.from_buffer(self._word).value = float(value)
+            else:
+                self._word.value = address_of(value) if isinstance(value, np.ndarray) else 0
 
     def set_owned(self, value: Any) -> None:
         """Hold `value`, with its own `close` method, if it has one, as the deleter."""
@@ -83,7 +83,7 @@ class Slot:
 def adjacent_slots(count: int) -> list[Slot]:
     """Slots whose words share cache lines, as a plan reads them one after another."""
     words = (ctypes.c_int64 * count)()
-    return [Slot(ctypes.c_int64.from_buffer(words, i * WORD_BYTES)) for i in range(count)]
+    return [Slot(word=ctypes.c_int64.from_buffer(words, i * WORD_BYTES)) for i in range(count)]
 
 
 def close_all(slots: Iterable[Slot]) -> None:

@@ -13,7 +13,9 @@ from oploom.tensor.dtypes import (
     DType,
     as_dtype,
 )
-from oploom.tensor.tensor import Layout, Tensor, address_of
+from oploom.tensor.lists import TensorList
+from oploom.tensor.memory import Allocator, named_device
+from oploom.tensor.tensor import Layout, Tensor, address_of, as_array
 from oploom.tensor.types import Dim, Shape, Size, TensorType
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "INT64",
     "INTEGERS",
     "UINT8",
+    "Allocator",
     "Array",
     "DType",
     "Dim",
@@ -32,7 +35,10 @@ __all__ = [
     "Shape",
     "Size",
     "Tensor",
+    "TensorList",
     "TensorType",
     "address_of",
+    "as_array",
     "as_dtype",
+    "named_device",
 ]

@@ -1,19 +1,24 @@
-"""A contiguous buffer with a shape, a dtype and a layout."""
+"""A buffer with a shape, a dtype and a layout."""
 
 from __future__ import annotations
 
 import ctypes
 import enum
+import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from oploom.errors import TensorError
-from oploom.tensor.dtypes import UINT8, Array, DType, as_dtype
+from oploom.errors import DeviceError, TensorError
+from oploom.tensor import dlpack
+from oploom.tensor.dtypes import BFLOAT16, FLOAT32, UINT8, Array, DType, as_dtype
+from oploom.tensor.memory import Allocator, DeviceMemory, named_device
 from oploom.tensor.types import TensorType
 
 _word_at = ctypes.c_size_t.from_address
+_HEADER_BYTES = object.__basicsize__
 
 
 class Layout(enum.Enum):
@@ -24,69 +29,228 @@ class Layout(enum.Enum):
     NHWC = "nhwc"
 
 
+class _Filler:
+    """A constructor on the class. On a tensor, it replaces that tensor's contents."""
+
+    def __init__(self, make: Any) -> None:
+        self._make = make
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        def method(data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Tensor:
+            made: Tensor = self._make(data, shape, dtype)
+            return made if tensor is None else tensor.become(made)
+
+        method.__doc__ = self._make.__doc__
+        return method
+
+
 class Tensor:
-    """Values in host memory. `numpy.asarray(tensor)` does not copy."""
+    """Values on the host or on a device. On the host, `numpy.asarray(tensor)` does not copy.
 
-    __slots__ = ("_array", "layout")
+    One that is `pinned` stays on the host, and so do the operators that use it.
+    """
 
-    def __init__(self, array: Array, layout: Layout = Layout.PLAIN) -> None:
-        if not array.flags.c_contiguous:
+    __slots__ = ("_storage", "_type", "layout", "pinned")
+
+    def __init__(
+        self,
+        storage: Array | DeviceMemory | None = None,
+        layout: Layout = Layout.PLAIN,
+        described: TensorType | None = None,
+    ) -> None:
+        if storage is None:
+            storage = np.empty(0, FLOAT32)
+        elif isinstance(storage, np.ndarray) and not storage.flags.c_contiguous:
             raise TensorError("Only contiguous data can be shared; use Tensor.copy.")
-        self._array = array
+        self._storage = storage
+        self._type = described  # None for a tensor that is just its array.
         self.layout = layout
+        self.pinned = False
 
-    @classmethod
-    def share(cls, data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Tensor:
-        """Alias an array or a buffer, and keep it alive."""
-        return cls(_interpret(_as_array(data), shape, dtype))
+    @_Filler
+    @staticmethod
+    def share(data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Tensor:
+        """Alias an array, a buffer or anything with DLPack, and keep it alive."""
+        return Tensor(_interpret(as_array(data), shape, dtype))
 
-    @classmethod
-    def copy(cls, data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Tensor:
-        """Own an independent copy of an array or a buffer."""
-        return cls(_interpret(_as_array(data).copy(order="C"), shape, dtype))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self._array.shape)
-
-    @property
-    def dtype(self) -> DType:
-        dtype: DType = self._array.dtype
-        return dtype
+    @_Filler
+    @staticmethod
+    def copy(data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Tensor:
+        """Own an independent copy. It never writes into a buffer that was shared before."""
+        return Tensor(_interpret(as_array(data).copy(order="C"), shape, dtype))
 
     @property
     def type(self) -> TensorType:
-        return TensorType(self.shape, self.dtype)
+        storage: Any = self._storage
+        return self._type or TensorType(storage.shape, storage.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def capacity(self) -> tuple[int, ...]:
+        """The shape up to which CatDirect can grow it."""
+        return self.type.max_shape
 
     @property
     def nbytes(self) -> int:
-        return self._array.nbytes
+        return self.type.dense.nbytes
+
+    @property
+    def memory_bytes(self) -> int:
+        """With its reserved room."""
+        return self._type.nbytes if self._type else self._storage.nbytes
+
+    @property
+    def device(self) -> Allocator | None:
+        """The device whose memory holds it, or None for the host."""
+        return self._storage.device if isinstance(self._storage, DeviceMemory) else None
 
     @property
     def data_ptr(self) -> int:
-        return address_of(self._array)
+        storage = self._storage
+        return storage.address if isinstance(storage, DeviceMemory) else address_of(storage)
+
+    def numpy(self) -> Array:
+        """Its values, without a copy."""
+        if isinstance(self._storage, DeviceMemory):
+            where = self._storage.device.name
+            raise DeviceError(f"The tensor is on {where}. Move it with to('cpu') first.")
+        if self._type is None:
+            return self._storage
+        block = self._type.max_shape
+        whole = self._storage.reshape(-1)[: math.prod(block)].reshape(block)
+        return whole[tuple(map(slice, self._type.shape))] if self._type.capacity else whole
+
+    def reserve(self, capacity: int | Sequence[int], axis: int = -1) -> Self:
+        """Grow its room to a shape, or to a length on one axis, keeping its values.
+
+        A tensor with no elements takes the rank of a shape, and is then empty along `axis`.
+        """
+        shape, room = self.shape, list(self.capacity)
+        is_shape = isinstance(capacity, Sequence)
+        rank = len(capacity) if isinstance(capacity, Sequence) else len(shape)
+        if not -rank <= axis < rank or (rank != len(shape) and 0 not in shape):
+            raise TensorError(f"Cannot reserve {capacity} on axis {axis} of {self.type}.")
+        wanted = list(_sizes(capacity if is_shape else [capacity]))
+        if not is_shape:
+            wanted = [wanted[0] if i == axis % rank else 0 for i in range(rank)]
+        if rank != len(shape):
+            shape, room = tuple(0 if i == axis % rank else n for i, n in enumerate(wanted)), wanted
+        grown = tuple(map(max, room, wanted))
+        if grown != self.capacity:
+            device = self.device
+            described = TensorType(shape, self.dtype, None if grown == shape else grown)
+            larger = Tensor(np.zeros(grown, self.dtype), described=described)
+            larger.numpy()[...] = self.copied_to(None).numpy().reshape(shape)
+            self.become(larger.copied_to(device) if device else larger)
+        return self
+
+    def to(self, device: Any) -> Self:
+        """Move it, with its reserved room, to a device or its name. The old storage is let go."""
+        allocator: Allocator = named_device(device)
+        home = None if allocator.has_host_memory else allocator
+        if home and self.pinned:
+            raise DeviceError(f"The tensor is pinned to the host, so it cannot go to {home.name}.")
+        return self if home is self.device else self.become(self.copied_to(home))
+
+    def copied_to(self, home: Allocator | None) -> Tensor:
+        """A copy in the memory of a device, or of the host."""
+        copy = Tensor.empty(self.type, home)
+        copy.fill_from(self)
+        return copy
+
+    @staticmethod
+    def empty(described: TensorType, home: Allocator | None = None) -> Tensor:
+        if home:
+            return Tensor(DeviceMemory(home, described.nbytes), described=described)
+        storage = np.empty(described.max_shape, described.dtype)
+        return Tensor(storage, described=described if described.capacity else None)
+
+    def fill_from(self, source: Tensor) -> None:
+        """Copy the memory of a tensor of the same type, wherever the two are."""
+        mine, theirs = self._storage, source._storage
+        if isinstance(theirs, DeviceMemory):
+            on_host = Tensor.empty(self.type) if self.device else self
+            theirs.device.copy_to_host(on_host._bytes(), theirs.address)
+            source = on_host
+        if isinstance(mine, DeviceMemory):
+            mine.device.copy_from_host(mine.address, source._bytes())
+        elif source is not self:
+            self._bytes()[:] = source._bytes()
+
+    def described_as(self, described: TensorType) -> Tensor:
+        """The start of its memory as another tensor of the same dtype."""
+        return Tensor(self._storage, self.layout, described)
+
+    def carve(self, offset: int, described: TensorType) -> Tensor:
+        """A part of its memory, `offset` bytes in, as the largest tensor of a type."""
+        whole, storage = described.with_shape(*described.max_shape), self._storage
+        if isinstance(storage, DeviceMemory):
+            return Tensor(
+                DeviceMemory(storage.device, whole.nbytes, storage, offset), described=whole
+            )
+        return Tensor(_interpret(self._bytes()[offset:], whole.shape, whole.dtype))
+
+    def become(self, other: Tensor) -> Self:
+        """Take over another's storage and type."""
+        self._storage, self._type = other._storage, other._type
+        return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._array, dtype=dtype, copy=copy)
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if self.device or self.dtype == BFLOAT16:
+            raise AttributeError("The array interface has neither devices nor bfloat16.")
+        # A buffer rather than an address, so that arrays outlive a move or a `reserve`.
+        return self.numpy().__array_interface__ | {"data": self._bytes().data}
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return dlpack.export_array(self.numpy(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.numpy().__dlpack_device__()
 
     def __repr__(self) -> str:
-        return f"Tensor({self.type})"
+        return f"Tensor({self.type}{f' on {self.device.name}' if self.device else ''})"
+
+    def _bytes(self) -> Array:
+        assert isinstance(self._storage, np.ndarray)
+        return self._storage.reshape(-1).view(UINT8)[: self.type.nbytes]
 
 
 def address_of(array: Array) -> int:
-    """Five times as fast as `array.ctypes.data`. NumPy's ABI puts it first after the header."""
-    return _word_at(id(array) + object.__basicsize__).value
+    """Much faster than `array.ctypes.data`. NumPy's ABI puts the address first after the header."""
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
-def _as_array(data: Any) -> Array:
+def as_array(data: Any) -> Array:
+    """The values of an array, a host tensor, a buffer or nested lists, shared where possible."""
     if isinstance(data, bytes):
         return np.frombuffer(data, UINT8)
     if data is None:
         raise TensorError("A tensor needs data, got None.")
+    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
+        # PyTorch will not export a tensor that it is recording gradients for.
+        return dlpack.import_array(data.detach() if hasattr(data, "detach") else data)
     try:
         return np.asarray(data)
     except (TypeError, ValueError) as error:
         raise TensorError(f"Cannot make a tensor of this {type(data).__name__}: {error}") from None
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    try:
+        return TensorType(tuple(map(operator.index, shape)), UINT8).shape
+    except TypeError:
+        raise TensorError(f"{shape!r} is not a shape.") from None
 
 
 def _interpret(array: Array, shape: Sequence[int] | None, dtype: Any) -> Array:
@@ -98,7 +262,7 @@ def _interpret(array: Array, shape: Sequence[int] | None, dtype: Any) -> Array:
     if shape is None:
         same_width = element.itemsize == own_dtype.itemsize
         shape = array.shape if same_width else (array.nbytes // element.itemsize,)
-    wanted = TensorType(tuple(map(int, shape)), element)
+    wanted = TensorType(_sizes(shape), element)
     if array.nbytes < wanted.nbytes:
         raise TensorError(f"{wanted} takes {wanted.nbytes} bytes; the buffer has {array.nbytes}.")
-    return array.reshape(-1).view(UINT8)[: wanted.nbytes].view(element).reshape(shape)
+    return array.reshape(-1).view(UINT8)[: wanted.nbytes].view(element).reshape(wanted.shape)

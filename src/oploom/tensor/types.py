@@ -28,10 +28,11 @@ Shape: TypeAlias = tuple[Any, ...]
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """A shape and a dtype."""
+    """A shape and a dtype. With a `capacity`, it is the corner of a larger block of that shape."""
 
     shape: Shape
     dtype: DType
+    capacity: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if any(type(size) is not int or size < 0 for size in self.fixed_shape):
@@ -41,7 +42,8 @@ class TensorType:
             )
 
     def __repr__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(repr, self.shape))}]"
+        room = f" with room for {list(self.capacity)}" if self.capacity else ""
+        return f"{self.dtype}[{', '.join(map(repr, self.shape))}]{room}"
 
     @property
     def dim(self) -> Dim | None:
@@ -55,7 +57,21 @@ class TensorType:
 
     @property
     def max_shape(self) -> tuple[int, ...]:
-        return (self.dim.limit, *self.shape[1:]) if self.dim else self.shape
+        """The shape of its memory."""
+        return self.capacity or ((self.dim.limit, *self.shape[1:]) if self.dim else self.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return tuple(math.prod(self.max_shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.capacity is None or self.capacity[1:] == self.shape[1:]
+
+    @property
+    def dense(self) -> TensorType:
+        return TensorType(self.shape, self.dtype) if self.capacity else self
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,7 @@
 """The CPU device."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,25 +11,29 @@ from oploom.devices.cpu.jit.maths import round_up
 from oploom.devices.cpu.kernel import Kernel, compile_kernel, signature_of
 from oploom.devices.cpu.kernels.kv_pages import PageFormat
 from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, Strip, choose_products
-from oploom.devices.cpu.lowering import LOWERINGS, Settings
+from oploom.devices.cpu.lowering import LOWERINGS, Lowering, Settings
 from oploom.devices.cpu.pool import pool_of
 from oploom.devices.cpu.targets import Target, choose_target
 from oploom.errors import DeviceError, TensorError
 from oploom.graph import Node
 from oploom.host.resources import default_threads
-from oploom.runtime import Device, KernelContext, Segment
+from oploom.ops import Operator
+from oploom.runtime import Device, Implementation, KernelContext, Segment
 from oploom.runtime.context import leading_size
+from oploom.runtime.device import PythonKernel
 from oploom.runtime.numpy_device import run_numpy
 from oploom.tensor import INT64, TensorType
 
 MAX_THREADS = 1024
 _PAGE_BYTES = 4096
+_AS_IT_IS = Implementation()
 
 
 class CpuDevice(Device):
     """Runs JIT-compiled kernels on a pool of threads. `target` names an instruction set."""
 
     type = "cpu"
+    operators: Mapping[str, Implementation | PythonKernel] = LOWERINGS
     quants = ("int8", "none")
 
     def __init__(self, threads: int | None = None, target: str | Target | None = None) -> None:
@@ -41,17 +46,32 @@ class CpuDevice(Device):
     def signature(self) -> str:
         return f"cpu {self.target.name} {source_digest(Kernel)}"
 
-    def can_run(self, node: Node) -> bool:
-        lowering = LOWERINGS.get(node.op.name)
-        return isinstance(node.op, Kernel) or (lowering is not None and lowering.accepts(node))
+    def implementation(self, op: Operator) -> Implementation | None:
+        return _AS_IT_IS if isinstance(op, Kernel) else super().implementation(op)
 
     def lower(self, node: Node, quant: str) -> list[Node]:
-        if isinstance(node.op, Kernel):
-            return [node]
-        return LOWERINGS[node.op.name].lower(node, Settings(self.target, quant))
+        entry = self.implementation(node.op)
+        return (
+            entry.lower(node, Settings(self.target, quant))
+            if isinstance(entry, Lowering)
+            else [node]
+        )
 
     def bind(self, contexts: Sequence[KernelContext]) -> Segment:
-        return _NativeSegment(contexts, self.target, self.threads)
+        """One native call, unless kernels in Python split it."""
+        in_python = super().bind
+        parts = [
+            _NativeSegment(list(run), self.target, self.threads)
+            if is_native
+            else in_python(list(run))
+            for is_native, run in itertools.groupby(contexts, _is_native)
+        ]
+
+        def run_all(seconds: list[float] | None) -> None:
+            for part in parts:
+                part(seconds)
+
+        return parts[0] if len(parts) == 1 else run_all
 
     def weight_bytes(self, weight: TensorType, quant: str) -> int:
         outputs, width = weight.shape
@@ -75,12 +95,16 @@ class _NativeSegment:
         self._scratch_bytes = 0
 
         next_argument, unannounced = self._arguments.ctypes.data, 0
+        leader, batch = 0, None
         for stage, (context, words) in enumerate(zip(contexts, arguments, strict=True)):
             assert context.node and isinstance(context.node.operator, Kernel)
             kernel = context.node.operator
             types = [*context.node.inputs, *context.node.outputs]
             code = compile_kernel(kernel, signature_of(types), target)
-            self._records[stage, : Stage.AHEAD] = code.count, code.task, next_argument
+            self._records[stage, : Stage.SIZE] = code.count, code.task, next_argument
+            if context.node.batch is None or context.node.batch is not batch:
+                leader, batch = stage, context.node.batch
+            self._records[leader, Stage.SIZE] += 1
             next_argument += len(words) * INT64.itemsize
             self._scratch_bytes = max(
                 self._scratch_bytes, round_up(code.scratch_bytes, _PAGE_BYTES)
@@ -100,6 +124,10 @@ class _NativeSegment:
             raise TensorError(f"{self._contexts[ran].kernel} refused its inputs.")
         if seconds is not None and clock is not None:
             seconds += (np.diff(clock) * seconds_per_tick()).tolist()
+
+
+def _is_native(context: KernelContext) -> bool:
+    return context.node is not None and isinstance(context.node.operator, Kernel)
 
 
 def _arguments(context: KernelContext) -> list[int]:

@@ -29,14 +29,23 @@ _MOST_BYTES_AHEAD = 256 << 10
 
 
 class Stage(IntEnum):
-    """The words of a stage's record. AHEAD describes the weights that will be read next."""
+    """The words of a kernel's record.
+
+    A stage is the SIZE kernels from here on, which are independent. Their tasks are numbered through,
+    and the leader notes where each kernel's END. AHEAD describes the weights that are read next.
+    """
 
     COUNT = 0
     TASK = 1
     ARGUMENTS = 2
-    AHEAD = 3
-    AHEAD_ROWS = 4
-    AHEAD_ROW_BYTES = 5
+    SIZE = 3
+    END = 4
+    AHEAD = 5
+    AHEAD_ROWS = 6
+    AHEAD_ROW_BYTES = 7
+
+
+_AHEAD = (Stage.AHEAD, Stage.AHEAD_ROWS, Stage.AHEAD_ROW_BYTES)
 
 
 class Board(IntEnum):
@@ -49,7 +58,8 @@ class Board(IntEnum):
     ACTIVE = 4
     STOP = 5
     EPOCH = APART
-    STAGE = APART + 1  # A copy of the record, which a late worker can read after its plan is gone.
+    RECORD = APART + 1
+    AHEAD = APART + 2  # Copies, which a late worker can read after the plan is gone.
     DONE = 2 * APART
     RANGES = 3 * APART
 
@@ -63,7 +73,7 @@ class Range(IntEnum):
 class Loops:
     """`lead(board, records, count, clock)` and `work(board, thread)`. Both release the GIL.
 
-    `lead` gives the number of stages that ran: it stops at one whose task count is negative.
+    `lead` gives the number of records before the one that it stopped at, whose task count is negative.
     Unless `clock` is null, it gets the CPU's counter at the start and after each stage.
     """
 
@@ -113,10 +123,18 @@ class _Thread:
                 Pointer.at(clock, I64)[index] = intrinsic("llvm.readcyclecounter", I64, 1)
 
         stamp(0)
-        stage, count = Var(0), Var(0)
-        with repeat(lambda: (stage.value < stages) & (count.value >= 0)):
+        stage, refused = Var(0), Var(stages)
+        with repeat(lambda: stage.value < refused.value):
             record = Pointer.at(records, I64) + stage.value * len(Stage)
-            count.value = tasks = call(record[Stage.COUNT], record[Stage.ARGUMENTS])
+            total = Var(0)
+            with loop(record[Stage.SIZE]) as member:
+                own = record + member * len(Stage)
+                count = call(own[Stage.COUNT], own[Stage.ARGUMENTS])
+                with when(count < 0):
+                    refused.value = minimum(refused.value, stage.value + member)
+                total.value += count
+                own[Stage.END] = total.value
+            tasks = select(refused.value < stages, 0, total.value)
             alone = (tasks <= 1) | self._threads.eq(1)
             with when(alone), loop(tasks) as task:
                 self._run(record, task)
@@ -125,9 +143,10 @@ class _Thread:
                 self._take_tasks()
                 with repeat(lambda: (self._board + Board.DONE).atomic_load() < tasks):
                     self._wait()
-            stage.value += 1
-            stamp(stage.value)
-        return select(count.value < 0, stage.value - 1, stages)
+            with loop(record[Stage.SIZE]):
+                stage.value += 1
+                stamp(stage.value)
+        return refused.value
 
     def work(self) -> None:
         """Return when the pool stops, or has been idle for a few milliseconds."""
@@ -148,8 +167,9 @@ class _Thread:
 
     def _deal(self, record: Pointer, tasks: Value) -> None:
         board = self._board
-        for word in Stage:
-            (board + Board.STAGE + word).atomic_store(record[word])
+        board[Board.RECORD] = record.address
+        for i, word in enumerate(_AHEAD):
+            (board + (Board.AHEAD + i)).atomic_store(record[word])
         (board + Board.DONE).atomic_store(0)
         with loop(self._threads) as thread:
             start, end = self._share(tasks, thread), self._share(tasks, thread + 1)
@@ -166,7 +186,8 @@ class _Thread:
                 left.value = (tasks + Range.LEFT).atomic_add(-1)
                 # A claimed task keeps its stage open, so the board now describes that stage.
                 with when(left.value > 0):
-                    self._run(self._board + Board.STAGE, tasks[Range.END] - left.value)
+                    record = Pointer.at(self._board[Board.RECORD], I64)
+                    self._run(record, tasks[Range.END] - left.value)
                     done.value += 1
                     left.value -= 1
         self._aim()
@@ -176,14 +197,16 @@ class _Thread:
 
     def _run(self, record: Pointer, task: Value) -> None:
         scratch = self._board[Board.SCRATCH] + self._number * self._board[Board.SCRATCH_BYTES]
-        call(record[Stage.TASK], record[Stage.ARGUMENTS], task, scratch)
+        at, first = Var(0), Var(0)
+        with repeat(lambda: task >= record[at.value + Stage.END]):
+            first.value = record[at.value + Stage.END]
+            at.value += len(Stage)
+        own = record + at.value
+        call(own[Stage.TASK], own[Stage.ARGUMENTS], task - first.value, scratch)
 
     def _aim(self) -> None:
         """Find this thread's part of the next weights. A torn read only wastes a prefetch."""
-        ahead, rows, row_bytes = (
-            (self._board + Board.STAGE + word).atomic_load()
-            for word in (Stage.AHEAD, Stage.AHEAD_ROWS, Stage.AHEAD_ROW_BYTES)
-        )
+        ahead, rows, row_bytes = ((self._board + (Board.AHEAD + i)).atomic_load() for i in range(3))
         with when(ahead.ne(self._ahead.value)):
             start, end = (self._share(rows, self._number + i) * row_bytes for i in range(2))
             self._ahead.value, self._cursor.value = ahead, ahead + start

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_int64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
@@ -12,7 +12,7 @@ from oploom.devices.cpu.jit import loader
 from oploom.devices.cpu.jit.flow import Module, loop
 from oploom.devices.cpu.jit.maths import ceil_div
 from oploom.devices.cpu.jit.memory import Pointer, Scratch
-from oploom.devices.cpu.jit.values import I64, Index, Value, minimum
+from oploom.devices.cpu.jit.values import F32, I64, Index, Value, maximum, minimum
 from oploom.devices.cpu.targets import Target
 from oploom.ops import Operator
 from oploom.tensor import DType, TensorType
@@ -51,18 +51,56 @@ class Kernel(Operator):
     """Work split into tasks, which threads take in any order.
 
     Both methods are traced, with an Operand for each input and then for each output. The code is
-    cached under the kernel's fields and its operands' dtypes and row shapes.
+    specialised to the kernel's fields and to its operands' dtypes and row shapes.
     """
 
     streams: ClassVar[int | None] = None
     """An input of [STREAMS, rows, bytes] whose rows tasks read in order. Idle threads fetch it."""
 
-    def task_count(self, *operands: Any) -> Index:
+    def task_count(self, *operands: Any, **named: Any) -> Index:
         """If it is negative, the plan stops here, and calls `run` to raise the reason."""
         raise NotImplementedError
 
-    def task(self, index: Value, scratch: Scratch, target: Target, *operands: Any) -> None:
+    def task(self, *index_scratch_target_operands: Any, **named: Any) -> None:
+        """Takes the task's index, a Scratch and the Target, then the operands."""
         raise NotImplementedError
+
+
+class Numbers:
+    """Sizes and factors that a kernel reads when it runs, so that new ones need no compiling.
+
+    They are an input of float64, in the order of `names`. As attributes they are integers.
+    """
+
+    def __init__(self, names: Sequence[str], operand: Operand) -> None:
+        self._values = {name: operand.data[i] for i, name in enumerate(names)}
+
+    def __getattr__(self, name: str) -> Value:
+        return self._values[name].to(I64)
+
+    def real(self, name: str) -> Value:
+        return self._values[name].to(F32)
+
+
+@dataclass(frozen=True)
+class Parametric(Kernel):
+    """A kernel whose first input holds its Numbers."""
+
+    names: tuple[str, ...] = field(default=(), kw_only=True)
+
+    def tasks(self, *numbers_operands: Any, **named: Any) -> Index:
+        raise NotImplementedError
+
+    def work(self, *numbers_index_scratch_target_operands: Any, **named: Any) -> None:
+        raise NotImplementedError
+
+    def task_count(self, numbers: Operand, *operands: Operand) -> Index:
+        return self.tasks(Numbers(self.names, numbers), *operands)
+
+    def task(
+        self, index: Value, scratch: Scratch, target: Target, numbers: Operand, *operands: Operand
+    ) -> None:
+        self.work(Numbers(self.names, numbers), index, scratch, target, *operands)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +108,11 @@ class Split:
     """Shares out `items`, each of about `cost` elements, in tasks of a worthwhile size."""
 
     items: Value
-    cost: int
+    cost: Index
 
     @property
-    def grain(self) -> int:
-        return max(1, TASK_ELEMENTS // max(1, self.cost))
+    def grain(self) -> Value:
+        return maximum(TASK_ELEMENTS // maximum(self.cost, 1), 1)
 
     @property
     def task_count(self) -> Value:
@@ -108,10 +146,22 @@ def signature_of(types: Sequence[TensorType]) -> Signature:
     return tuple((each.dtype, each.shape[1:]) for each in types)
 
 
-@cache
 def compile_kernel(kernel: Kernel, signature: Signature, target: Target) -> Code:
+    if type(kernel).__module__.startswith("oploom."):
+        return _built_in(kernel, signature, target)
+    # Another package's kernel may depend on any file or variable, so its trace is its key.
     emit = emitter(kernel, signature, target)
-    address = loader.load(f"{kernel} {signature}", target, emit, type(kernel))
+    emit(module := Module("", target.converts_half))
+    return _load(str(module.ir), target, emit, Kernel)
+
+
+@cache
+def _built_in(kernel: Kernel, signature: Signature, target: Target) -> Code:
+    return _load(f"{kernel} {signature}", target, emitter(kernel, signature, target), type(kernel))
+
+
+def _load(description: str, target: Target, emit: Callable[[Module], None], owner: type) -> Code:
+    address = loader.load(description, target, emit, owner)
     return Code(address("count"), address("task"), CFUNCTYPE(c_int64)(address("scratch_bytes"))())
 
 

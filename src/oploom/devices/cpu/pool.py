@@ -14,6 +14,8 @@ from oploom.errors import DeviceError
 from oploom.host.locks import ForkSafeLock
 from oploom.host.memory import reserve
 
+_ACTIVE = int(Board.ACTIVE)
+
 
 class Pool:
     """The caller of `run` is one of the threads. The others sleep when there is nothing to do."""
@@ -25,7 +27,10 @@ class Pool:
         self._board[Board.THREADS] = threads
         self._board[Board.YIELD] = _yield_function()
         self._turn = threading.Lock()
-        self._wake = threading.Condition()
+        # Entered directly: Ctrl-C inside the Condition's own Python code could leave it held.
+        self._mutex = threading.RLock()
+        self._wake = threading.Condition(self._mutex)
+        self._sleepers = self._scratch_bytes = 0
         self._workers: list[threading.Thread] = []
         try:
             for number in range(1, threads):
@@ -42,21 +47,22 @@ class Pool:
         """Run the stages whose records are at that address, in one native call. See `Loops`."""
         board = self._board
         with self._turn:
-            if scratch_bytes > board[Board.SCRATCH_BYTES]:
+            if scratch_bytes > self._scratch_bytes:
                 self._scratch = np.asarray(reserve(scratch_bytes * board[Board.THREADS]))
                 board[Board.SCRATCH] = self._scratch.ctypes.data
-                board[Board.SCRATCH_BYTES] = scratch_bytes
+                board[Board.SCRATCH_BYTES] = self._scratch_bytes = scratch_bytes
             try:
-                with self._wake:
-                    board[Board.ACTIVE] = 1
-                    self._wake.notify_all()
+                board[_ACTIVE] = 1
+                if self._sleepers:
+                    with self._mutex:
+                        self._wake.notify_all()
                 return int(self._loops.lead(self._address, records, stages, clock))
             finally:
-                board[Board.ACTIVE] = 0
+                board[_ACTIVE] = 0
 
     def stop(self) -> None:
         """End the workers. The pool still runs segments, on the calling thread alone."""
-        with self._wake:
+        with self._mutex:
             self._board[Board.STOP] = 1
             self._wake.notify_all()
         for worker in self._workers:
@@ -65,8 +71,10 @@ class Pool:
     def _work(self, number: int) -> None:
         board = self._board
         while not board[Board.STOP]:
-            with self._wake:
-                self._wake.wait_for(lambda: board[Board.ACTIVE] or board[Board.STOP])
+            with self._mutex:
+                self._sleepers += 1  # Before it looks, so that `run` cannot miss it.
+                self._wake.wait_for(lambda: board[_ACTIVE] or board[Board.STOP])
+                self._sleepers -= 1
             self._loops.work(self._address, number)
 
 
@@ -75,10 +83,10 @@ _pools_lock = ForkSafeLock()
 
 
 def pool_of(threads: int) -> Pool:
-    with _pools_lock:
-        if threads not in _pools:
-            _pools[threads] = Pool(threads)
-        return _pools[threads]
+    if threads not in _pools:
+        with _pools_lock:
+            _pools[threads] = _pools.get(threads) or Pool(threads)
+    return _pools[threads]
 
 
 def _yield_function() -> int:

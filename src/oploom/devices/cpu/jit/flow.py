@@ -78,18 +78,21 @@ def when(condition: Value) -> Iterator[None]:
         yield
 
 
-def vectors(width: int) -> Iterator[tuple[Index, int]]:
+def vectors(width: Index, lanes: int = LANES) -> Iterator[tuple[Index, Index]]:
     """Cover `width` elements with (offset, count): a loop of whole vectors, then what is left."""
-    whole = width - width % LANES
-    if whole:
-        with loop(0, whole, LANES) as offset:
-            yield offset, LANES
-    if whole < width:
+    whole = width - width % lanes
+    if isinstance(whole, Value) or whole:
+        with loop(0, whole, lanes) as offset:
+            yield offset, lanes
+    if isinstance(width, Value):
+        with when(width > whole):
+            yield whole, width - whole
+    elif width > whole:
         yield whole, width - whole
 
 
 def runs(start: Index, stop: Value) -> Iterator[tuple[Value, int]]:
-    """Like `vectors`, for bounds known only at run time: what is left goes one by one."""
+    """Like `vectors`, but what is left goes one by one, which suits any dtype."""
     whole = stop - (stop - start) % LANES
     with loop(start, whole, LANES) as offset:
         yield offset, LANES

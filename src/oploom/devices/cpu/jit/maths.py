@@ -4,16 +4,21 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from llvmlite import ir
+
 from oploom.devices.cpu.jit.values import (
+    BOOL,
     F32,
     F64,
     I32,
     I64,
     Value,
+    builder,
     fma,
     maximum,
     minimum,
     select,
+    shuffle,
 )
 
 LOG2_E = math.log2(math.e)
@@ -52,6 +57,25 @@ def max_lanes(x: Value) -> Value:
     return fold(x, maximum)
 
 
+def any_lane(mask: Value) -> Value:
+    bits = builder().bitcast(mask.ir, ir.IntType(mask.lanes))
+    return Value(builder().icmp_unsigned("!=", bits, bits.type(0)), BOOL)
+
+
+def transpose(rows: list[Value]) -> list[Value]:
+    """Eight vectors of eight lanes. Only the last round crosses halves, which x86 does slowly."""
+    for bit, low in (
+        (1, [0, 8, 2, 10, 4, 12, 6, 14]),
+        (2, [0, 1, 8, 9, 4, 5, 12, 13]),
+        (4, [0, 1, 2, 3, 8, 9, 10, 11]),
+    ):
+        rows = [
+            shuffle(rows[i & ~bit], rows[i | bit], [lane + (i & bit) for lane in low])
+            for i in range(8)
+        ]
+    return rows
+
+
 def magnitude_bits(x: Value) -> Value:
     """Integers that order as |x| does, with NaN on top, so that a maximum cannot lose one."""
     return x.view(I32) & 0x7FFFFFFF
@@ -79,6 +103,16 @@ def exp2(x: Value, at_most_zero: bool = False, rough: bool = False) -> Value:
     return polynomial(fraction, _ROUGH_EXP2 if rough else _EXP2) * (shifted.view(I32) << 23).view(
         F32
     )
+
+
+def exp(x: Value) -> Value:
+    return exp2(x * LOG2_E)
+
+
+def gelu(x: Value) -> Value:
+    """The approximation by tanh, as x * sigmoid(2u)."""
+    factor = -2 * math.sqrt(2 / math.pi) * LOG2_E
+    return x / (1.0 + exp2(fma(x * x, 0.044715 * factor, factor) * x))
 
 
 def silu(x: Value) -> Value:

@@ -21,6 +21,7 @@ from oploom.devices.cpu.jit.values import (
     call_declared,
     constant,
     ir_type,
+    lanes_below,
     shuffle,
     traced,
 )
@@ -74,24 +75,32 @@ class Pointer:
     def __setitem__(self, offset: Index, number: Number) -> None:
         self.store(offset, number if isinstance(number, Value) else constant(number, self._held))
 
-    def load(self, offset: Index = 0, count: int = LANES, lanes: int = LANES) -> Value:
+    def load(self, offset: Index = 0, count: Index = LANES, lanes: int = LANES) -> Value:
         """`count` elements, followed by zeros if the vector has more lanes."""
-        handle = builder().load((self + offset).ir, align=1, typ=ir_type(self._bits, count))
-        value = Value(handle, self._bits, count)
-        if count < lanes:
-            zeros = constant(0, self._bits, count)
-            value = shuffle(value, zeros, [min(lane, count) for lane in range(lanes)])
+        address = (self + offset).ir
+        if isinstance(count, Value):
+            zeros = constant(0, self._bits, lanes)
+            handle = _masked("load", zeros, zeros.ir.type, [address], count, [zeros.ir])
+            value = Value(handle, self._bits, lanes)
+        else:
+            handle = builder().load(address, align=1, typ=ir_type(self._bits, count))
+            value = Value(handle, self._bits, count)
+            if count < lanes:
+                zeros = constant(0, self._bits, count)
+                value = shuffle(value, zeros, [min(lane, count) for lane in range(lanes)])
         return value if self._bits == self.dtype else halves.widen(value, self.dtype)
 
-    def store(self, offset: Index, value: Value, count: int | None = None) -> None:
+    def store(self, offset: Index, value: Value, count: Index | None = None) -> None:
         """Write the vector, or its first `count` lanes."""
         if value.dtype != self._held:
             raise TypeError(f"Cannot store {value.dtype} through a pointer to {self.dtype}.")
         if self._bits != self.dtype:
             value = halves.narrow(value, self.dtype)
-        if count is not None and count < value.lanes:
-            value = value[:count]
-        builder().store(value.ir, (self + offset).ir, align=1)
+        if isinstance(count, Value):
+            _masked("store", value, ir.VoidType(), [value.ir, (self + offset).ir], count, [])
+        else:
+            whole = count is None or count == value.lanes
+            builder().store((value if whole else value[:count]).ir, (self + offset).ir, align=1)
 
     def prefetch(self, offset: Index = 0) -> None:
         """Start to bring a line into the second-level cache. Any address is safe."""
@@ -155,6 +164,14 @@ class Scratch:
         piece = (self._start + self.size).view(dtype)
         self.size += -(-count * np.dtype(dtype).itemsize // CACHE_LINE) * CACHE_LINE
         return piece
+
+
+def _masked(
+    access: str, like: Value, result: ir.Type, before: list[Any], count: Value, after: list[Any]
+) -> Any:
+    element = f"{'f' if like.dtype.kind == 'f' else 'i'}{8 * like.dtype.itemsize}"
+    arguments = [*before, ir.IntType(32)(1), lanes_below(count, like.lanes).ir, *after]
+    return call_declared(f"llvm.masked.{access}.v{like.lanes}{element}.p0", result, arguments)
 
 
 def _opaque(variable: Any) -> ir.Value:

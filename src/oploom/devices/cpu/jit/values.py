@@ -197,6 +197,11 @@ def lane_numbers(lanes: int = LANES) -> Value:
     return constant(range(lanes), I32)
 
 
+def lanes_below(count: Index, lanes: int = LANES) -> Value:
+    """A mask of the first `count` lanes."""
+    return lane_numbers(lanes) < traced(count).to(I32)
+
+
 def select(condition: Value, if_true: Number, if_false: Number) -> Value:
     a, b = _unify(if_true, if_false, lanes=condition.lanes)
     return a._like(builder().select(condition.ir, a.ir, b.ir))

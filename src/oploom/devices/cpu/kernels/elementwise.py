@@ -2,38 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from oploom import ops
 from oploom.devices.cpu.jit.flow import runs, vectors
-from oploom.devices.cpu.jit.maths import silu
+from oploom.devices.cpu.jit.maths import gelu, silu
 from oploom.devices.cpu.jit.memory import Scratch
 from oploom.devices.cpu.jit.values import Index, Value
-from oploom.devices.cpu.kernel import Kernel, Operand, Split
+from oploom.devices.cpu.kernel import Kernel, Numbers, Operand, Parametric, Split
 from oploom.devices.cpu.targets import Target
 
-FORMULAS: dict[type[ops.Operator], Callable[..., Value]] = {
-    ops.Add: lambda op, a, b: a + b,
-    ops.AddTo: lambda op, a, b: a + b * op.alpha,
-    ops.Mul: lambda op, x: x * op.v,
-    ops.MulTo: lambda op, a, b: a * b,
-    ops.Multiply: lambda op, a, b: a * b,
-    ops.Silu: lambda op, x: silu(x),
+FORMULAS: dict[str, Callable[..., Value]] = {
+    "Add": lambda n, a, b: a + b,
+    "AddTo": lambda n, a, b: a + b * n.real("alpha"),
+    "GeluNew": lambda n, x: gelu(x),
+    "Mul": lambda n, x: x * n.real("v"),
+    "MulTo": lambda n, a, b: a * b,
+    "Multiply": lambda n, a, b: a * b,
+    "Silu": lambda n, x: silu(x),
 }
 
 
 @dataclass(frozen=True)
-class MapElements(Kernel):
-    op: Any
+class MapElements(Parametric):
+    """Numbers: the operator's parameters."""
 
-    def task_count(self, *operands: Operand) -> Index:
+    formula: str
+
+    def tasks(self, n: Numbers, *operands: Operand) -> Index:
         return Split(operands[-1].size, 1).task_count
 
-    def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
+    def work(
+        self, n: Numbers, index: Value, scratch: Scratch, target: Target, *operands: Operand
+    ) -> None:
         *inputs, out = operands
         for at, count in runs(*Split(out.size, 1).bounds(index)):
             values = [each.data.load(at, count, lanes=count) for each in inputs]
-            out.data.store(at, FORMULAS[type(self.op)](self.op, *values))
+            out.data.store(at, FORMULAS[self.formula](n, *values))
 
 
 @dataclass(frozen=True)

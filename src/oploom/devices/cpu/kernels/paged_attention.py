@@ -8,7 +8,7 @@ whether one task merges them as it goes, as for a prompt, or each span is a task
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from oploom.devices.cpu.jit.flow import loop, repeat, vectors, when
+from oploom.devices.cpu.jit.flow import loop, repeat, when
 from oploom.devices.cpu.jit.maths import (
     LOG2_E,
     ceil_div,
@@ -22,13 +22,11 @@ from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import (
     F32,
     I16,
-    I32,
     LANES,
     Index,
     Value,
     constant,
-    fma,
-    lane_numbers,
+    lanes_below,
     maximum,
     minimum,
     select,
@@ -40,6 +38,7 @@ from oploom.devices.cpu.kernels.kv_pages import (
     HeadEncoder,
     PageFormat,
 )
+from oploom.devices.cpu.kernels.partials import LOWEST, Partial
 from oploom.devices.cpu.kernels.tiles import Matrix, Shorts, tiles
 from oploom.devices.cpu.targets import Target
 from oploom.ops import PAGE_TOKENS
@@ -51,44 +50,6 @@ SPLIT_TOKENS = 16
 
 _TASK_QUERIES = 24
 _MERGES_PER_TASK = 256
-_LOWEST = -3e38
-
-
-@dataclass(frozen=True)
-class Partial:
-    """Weighted values, then the largest score and the total weight, which is relative to it."""
-
-    values: Pointer
-    page: PageFormat
-
-    @staticmethod
-    def size(page: PageFormat) -> int:
-        return page.padded + LANES
-
-    @property
-    def peak(self) -> Pointer:
-        return self.values + self.page.padded
-
-    @property
-    def weight(self) -> Pointer:
-        return self.peak + 1
-
-    def clear(self) -> None:
-        with loop(0, self.page.padded, LANES) as at:
-            self.values.store(at, constant(0, F32, LANES))
-        self.peak[0], self.weight[0] = _LOWEST, 0.0
-
-    def merge(self, other: "Partial") -> None:
-        peak = maximum(self.peak[0], other.peak[0])
-        mine, theirs = (exp2(each.peak[0] - peak, at_most_zero=True) for each in (self, other))
-        self.peak[0], self.weight[0] = peak, fma(self.weight[0], mine, other.weight[0] * theirs)
-        with loop(0, self.page.padded, LANES) as at:
-            self.values.store(at, fma(self.values.load(at), mine, other.values.load(at) * theirs))
-
-    def finish(self, out: Pointer) -> None:
-        factor = 1.0 / self.weight[0]
-        for at, count in vectors(self.page.head_size):
-            out.store(at, self.values.load(at) * factor, count)
 
 
 def partials_type(q: TensorType, page_table: TensorType) -> TensorType:
@@ -96,7 +57,7 @@ def partials_type(q: TensorType, page_table: TensorType) -> TensorType:
     tokens, heads, size = q.max_shape
     spans = ceil_div(page_table.shape[1] * PAGE_TOKENS, SPAN)
     return TensorType(
-        (spans, min(tokens, SPLIT_TOKENS), heads, Partial.size(PageFormat(size))), F32
+        (spans, min(tokens, SPLIT_TOKENS), heads, Partial.size(PageFormat(size).padded)), F32
     )
 
 
@@ -168,7 +129,10 @@ class _Run:
         self.codes, self.scales = rows_of(page.padded // 2), rows_of(2)
         # A row holds scores, which still lack the query's scale, and later its int16 weights.
         self.scores = rows_of(SPAN + CACHE_LINE // F32.itemsize)
-        self.latest, self.merged = rows_of(Partial.size(page)), rows_of(Partial.size(page))
+        self.latest, self.merged = (
+            rows_of(Partial.size(page.padded)),
+            rows_of(Partial.size(page.padded)),
+        )
         self.value_scales = scratch.take(F32, SPAN)
 
     def attend(self, scale: float, own_span: Value, is_split: Value) -> None:
@@ -195,7 +159,7 @@ class _Run:
         with when(~is_split):
             for query, row, head in self._queries():
                 out = self.out.row(row) + head * self.page.head_size
-                self._partial(self.merged, query).finish(out)
+                self._partial(self.merged, query).finish(out, self.page.head_size)
 
     def _score(self, start: Value, count: Value) -> None:
         page = self.page
@@ -217,9 +181,9 @@ class _Run:
         visible = maximum(minimum(visible, SPAN), 0)
         query_scale = self._scales(query)[0]
 
-        peak = Var(constant(_LOWEST, F32, LANES))
+        peak = Var(constant(LOWEST, F32, LANES))
         for at, seen in _visible_vectors(visible):
-            peak.value = maximum(peak.value, _hide(scores.load(at), seen, _LOWEST))
+            peak.value = maximum(peak.value, _hide(scores.load(at), seen, LOWEST))
         top = max_lanes(peak.value)
 
         weight, scaled, largest = (Var(constant(0, F32, LANES)) for _ in range(3))
@@ -259,7 +223,7 @@ class _Run:
 
     def _hand_over(self, query: Value, stored: Pointer, is_split: Value) -> None:
         latest = self._partial(self.latest, query)
-        with when(is_split), loop(0, Partial.size(self.page), LANES) as at:
+        with when(is_split), loop(0, Partial.size(self.page.padded), LANES) as at:
             stored.store(at, latest.values.load(at))
         with when(~is_split):
             self._partial(self.merged, query).merge(latest)
@@ -279,7 +243,7 @@ class _Run:
         return self.page.locate(self.cache, number, self.kv_head)
 
     def _partial(self, rows: Matrix, query: Value) -> Partial:
-        return Partial(rows[query].view(F32), self.page)
+        return Partial(rows[query].view(F32), self.page.padded)
 
     def _scales(self, query: Value) -> Pointer:
         """That of the query, then that of its weights."""
@@ -299,13 +263,13 @@ class MergeSpans(Kernel):
         out, partials, positions, _ = operands
         heads, size = out.row_shape
         page, grain = PageFormat(size), self._grain(_spans_to_split(positions))
-        merged = Partial(scratch.take(F32, Partial.size(page)), page)
+        merged = Partial(scratch.take(F32, Partial.size(page.padded)), page.padded)
         with loop(index * grain, minimum((index + 1) * grain, out.length * heads)) as item:
             row, head = item // heads, item % heads
             merged.clear()
             with loop(positions.index(row) // SPAN + 1) as span:
-                merged.merge(Partial(_stored(partials, span, row, head), page))
-            merged.finish(out.data + item * size)
+                merged.merge(Partial(_stored(partials, span, row, head), page.padded))
+            merged.finish(out.data + item * size, size)
 
     def _grain(self, spans: Value) -> Value:
         return maximum(_MERGES_PER_TASK // spans, 1)
@@ -335,4 +299,4 @@ def _visible_vectors(visible: Value) -> Iterator[tuple[Value, Value | None]]:
     with loop(0, whole, LANES) as at:
         yield at, None
     with when(whole < visible):
-        yield whole, lane_numbers() < (visible - whole).to(I32)
+        yield whole, lanes_below(visible - whole)

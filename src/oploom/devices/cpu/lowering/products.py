@@ -1,0 +1,143 @@
+"""Linear layers, matrix products and attention."""
+
+import math
+from dataclasses import replace
+
+from oploom import ops
+from oploom.devices.cpu.kernels.dense import Attend, MultiplyMatrices, product_blocks, query_block
+from oploom.devices.cpu.kernels.kv_pages import PageFormat, WritePages
+from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, Strip, choose_products
+from oploom.devices.cpu.kernels.matmul import PackedMatmul
+from oploom.devices.cpu.kernels.packing import PackActivations, PackWeights, SignedRoot
+from oploom.devices.cpu.kernels.paged_attention import AttendPages, MergeSpans, partials_type
+from oploom.devices.cpu.lowering.base import (
+    Lowering,
+    Settings,
+    as_mask,
+    flat,
+    has_small_masks,
+    one_kernel,
+    with_numbers,
+)
+from oploom.devices.cpu.lowering.copies import split
+from oploom.graph import Node, Value
+from oploom.ops.fused import FusedLinear, Rotated
+
+# Each thread keeps a few rows of such sizes as scratch.
+_LARGEST_HEAD = 4096
+
+
+def _fused(node: Node) -> FusedLinear:
+    return (
+        node.op if isinstance(node.op, FusedLinear) else FusedLinear(biased=len(node.inputs) == 3)
+    )
+
+
+def _is_worth_packing(node: Node) -> bool:
+    roles = _fused(node).roles(node.inputs)
+    is_constant = all(value.is_constant for value in [*roles.weights, *roles.biases])
+    return is_constant or roles.x.type.dim is not None
+
+
+def _linear(node: Node, settings: Settings) -> list[Node]:
+    if not _is_worth_packing(node):
+        return [_product(ops.MatMulTransB(), node)]
+    op = _fused(node)
+    roles, halves = op.roles(node.inputs), []
+    if op.gated and op.parts == 1:
+        halves = [half for whole in [*roles.weights, *roles.biases] for half in _halves(whole)]
+        parts = [half.outputs[0] for half in halves]
+        roles = replace(roles, weights=parts[:2], biases=parts[2:])
+
+    first = roles.weights[0]
+    quantized = settings.quant == "int8" and first.is_constant
+    depth = Depth(
+        choose_products(settings.target, quantized, first.type.dtype), first.type.shape[1]
+    )
+    strip = Strip(depth, op.biased)
+    columns = Columns(tuple(weight.type.shape[0] for weight in roles.weights), op.gated)
+
+    splits_norm = quantized and any(each.is_constant for each in roles.norm)
+    roots = [Node.infer(node.name, SignedRoot(), roles.norm)] if splits_norm else []
+    norm = roots[0].outputs if roots else roles.norm
+    constants = [*roles.weights, *roles.biases, *(roles.norm if roots else [])]
+    weights = Node.infer(node.name, PackWeights(strip, columns, splits_norm), constants)
+    rows = Node.infer(node.name, PackActivations(depth, op.norm_eps), [flat(roles.x), *norm])
+    inputs = [*rows.outputs, *weights.outputs, *map(flat, roles.residual)]
+    product = PackedMatmul(strip, columns, op.residual)
+    last = Node(node.name, product, inputs, [flat(value) for value in node.outputs])
+    return [*(split(half.op, half) for half in halves), *roots, weights, rows, last]
+
+
+def _halves(whole: Value) -> list[Node]:
+    half = whole.type.shape[0] // 2
+    return [Node.infer(f"{whole.name}[{i}]", ops.Split(i, i + half, 0), [whole]) for i in (0, half)]
+
+
+def _product(op: ops.MatMul, node: Node) -> Node:
+    a, b = node.input_types[:2]
+    matrices, columns = math.prod(b.shape[:-2]), node.outputs[0].type.shape[-1]
+    rows = math.prod(a.shape[:-1]) // max(matrices, 1)
+    numbers = {"matrices": matrices, "rows": rows, "depth": a.shape[-1], "columns": columns}
+    numbers |= {"alpha": op.alpha, "b_matrix": math.prod(b.max_shape[-2:]), "b_row": b.strides[-2]}
+    numbers |= product_blocks(matrices, rows, columns, op.transposes)
+    return with_numbers(node, MultiplyMatrices(op.transposes), numbers)
+
+
+def _attention(op: ops.Attention, node: Node) -> Node:
+    q, k, v, *masks = node.input_types
+    heads, queries, size = q.shape
+    runs = math.prod(masks[0].shape[:-2]) if masks else 1
+    rows = op.group * queries
+    numbers = {"kv_heads": k.shape[0], "rows": rows, "row_block": query_block(rows)}
+    numbers |= {"queries": queries, "keys": k.shape[1], "mask_rows": heads // runs * queries}
+    numbers |= {"k_head": k.strides[0], "k_row": k.strides[1], "scale": op.scale}
+    numbers |= {"v_head": v.strides[0], "v_row": v.strides[1]}
+    inputs = [*node.inputs[:3], *map(as_mask, node.inputs[3:])]
+    return with_numbers(replace(node, inputs=inputs), Attend(size, v.shape[2]), numbers)
+
+
+def _can_attend(node: Node) -> bool:
+    return node.input_types[2].shape[2] <= _LARGEST_HEAD and has_small_masks(node.input_types[3:])
+
+
+def _paged_attention(node: Node, settings: Settings) -> list[Node]:
+    op = node.op.paged if isinstance(node.op, Rotated) else node.op
+    assert isinstance(op, ops.PagedAttention)
+    _, q, positions, _, page_table = node.inputs[:5]
+    outputs = [
+        *node.outputs,
+        Value(f"{node.name}:partials", partials_type(q.type, page_table.type)),
+    ]
+    return [
+        Node(node.name, AttendPages(op.scale), node.inputs, outputs),
+        Node(node.name, MergeSpans(), [*outputs, positions], node.outputs),
+    ]
+
+
+def _has_cpu_cache(node: Node) -> bool:
+    cache, x = node.input_types[:2]
+    return cache == PageFormat(x.shape[2]).cache_type(*cache.shape[:2])
+
+
+def _takes_cached_b(node: Node, position: int) -> bool:
+    return position == 1 and len(node.input_types[1].shape) <= 3
+
+
+_PRODUCT = one_kernel(_product, takes_strides=_takes_cached_b)
+_PAGED_ATTENTION = Lowering(lower=_paged_attention, can_run=_has_cpu_cache)
+_CACHE_WRITE = one_kernel(lambda op, node: WritePages(), can_run=_has_cpu_cache)
+
+TABLE = {
+    "Attention": one_kernel(
+        _attention, can_run=_can_attend, takes_strides=lambda node, position: position in (1, 2)
+    ),
+    "CacheWrite": _CACHE_WRITE,
+    "FusedLinear": Lowering(lower=_linear, can_run=_is_worth_packing),
+    "Linear": Lowering(lower=_linear),
+    "MatMul": _PRODUCT,
+    "MatMulTransB": _PRODUCT,
+    "PagedAttention": _PAGED_ATTENTION,
+    "Rope+CacheWrite": _CACHE_WRITE,
+    "Rope+PagedAttention": _PAGED_ATTENTION,
+}

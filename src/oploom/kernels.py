@@ -1,0 +1,73 @@
+"""The tracing layer, for CPU kernels of your own. docs/extending.md shows how to use it."""
+
+from oploom.devices.cpu.jit.flow import loop, repeat, runs, vectors, when
+from oploom.devices.cpu.jit.maths import (
+    any_lane,
+    ceil_div,
+    cos_sin,
+    exp,
+    exp2,
+    fold,
+    gelu,
+    max_lanes,
+    silu,
+    sqrt,
+    sum_lanes,
+)
+from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
+from oploom.devices.cpu.jit.values import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    Value,
+    constant,
+    fma,
+    lane_numbers,
+    lanes_below,
+    maximum,
+    minimum,
+    select,
+    shuffle,
+)
+from oploom.devices.cpu.kernel import Kernel, Operand, Split
+from oploom.devices.cpu.targets import Target
+
+__all__ = [
+    "F32",
+    "I32",
+    "I64",
+    "LANES",
+    "Kernel",
+    "Operand",
+    "Pointer",
+    "Scratch",
+    "Split",
+    "Target",
+    "Value",
+    "Var",
+    "any_lane",
+    "ceil_div",
+    "constant",
+    "cos_sin",
+    "exp",
+    "exp2",
+    "fma",
+    "fold",
+    "gelu",
+    "lane_numbers",
+    "lanes_below",
+    "loop",
+    "max_lanes",
+    "maximum",
+    "minimum",
+    "repeat",
+    "runs",
+    "select",
+    "shuffle",
+    "silu",
+    "sqrt",
+    "sum_lanes",
+    "vectors",
+    "when",
+]

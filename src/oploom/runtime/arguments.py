@@ -1,0 +1,73 @@
+"""From what callers pass to tensors, and to the values of a program."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from oploom.errors import TensorError
+from oploom.graph import Node, Value
+from oploom.graph.flatten import Argument
+from oploom.ops import Dequantize, Quantized
+from oploom.tensor import Dim, Tensor, TensorType, as_array, as_dtype
+
+
+def collect(data: Any, tensors: list[Tensor]) -> Any:
+    """Add the tensors in one argument to a list. Give all that a program depends on of them."""
+    if type(data) is np.ndarray and data.flags.c_contiguous:
+        tensors.append(Tensor(data))
+        return data.shape, data.dtype
+    if data is None:
+        return None
+    if isinstance(data, Quantized):
+        parts = collect([_as_tensor(data.codes), _as_tensor(data.scales)], tensors)
+        return Dequantize(data.width, data.group), parts
+    if isinstance(data, list | tuple) and all(
+        x is None or getattr(x, "ndim", isinstance(x, Tensor)) for x in data
+    ):
+        return list, *(collect(each, tensors) for each in data)
+    tensors.append(tensor := _as_tensor(data))
+    described = tensor.type
+    if described.capacity or tensor.device or tensor.pinned:
+        return described, tensor.device, tensor.pinned
+    return described.shape, described.dtype
+
+
+def with_dim(name: str, key: Any, dim: Dim, lengths: dict[Dim, int]) -> Hashable:
+    """The key of a tensor whose leading axis varies. Its length goes into `lengths`."""
+    if not key or type(shape := key[0]) is not tuple or not shape:
+        raise TensorError(f"{name!r} has the Dim {dim}, so it must be a plain tensor with an axis.")
+    if shape[0] > dim.limit:
+        raise TensorError(f"{name!r} has shape {shape}, but {dim} is at most {dim.limit}.")
+    if lengths.setdefault(dim, shape[0]) != shape[0]:
+        raise TensorError(f"{name!r} has shape {shape}, but {dim} is {lengths[dim]} elsewhere.")
+    return (dim, *shape[1:]), key[1]
+
+
+def declare(name: str, key: Any, values: list[Value], nodes: list[Node]) -> Argument:
+    """The argument that a key stands for. It adds a value for each tensor that `collect` added."""
+    if key is None:
+        return None
+    first, *rest = key
+    if first is list:
+        return [declare(f"{name}[{i}]", each, values, nodes) for i, each in enumerate(rest)]
+    if isinstance(first, Dequantize):
+        parts: Any = declare(name, rest[0], values, nodes)
+        nodes.append(Node.infer(name, first, parts))
+        return nodes[-1].outputs[0]
+    if isinstance(first, TensorType):
+        values.append(Value(name, first, home=rest[0], is_pinned=rest[1]))
+    else:
+        values.append(Value(name, TensorType(first, as_dtype(rest[0]))))
+    return values[-1]
+
+
+def _as_tensor(data: Any) -> Tensor:
+    if isinstance(data, Tensor):
+        return data
+    array = as_array(data)
+    if not array.flags.c_contiguous:
+        # A change in place would not reach the caller's array, so it will be refused.
+        array = array.copy(order="C")
+        array.flags.writeable = False
+    return Tensor(array)

@@ -1,0 +1,5 @@
+"""The conformance suite, which the author of a device can run on it."""
+
+from oploom.testing.conformance import OPERATORS, assert_close, check_device, check_operator
+
+__all__ = ["OPERATORS", "assert_close", "check_device", "check_operator"]

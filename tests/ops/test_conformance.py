@@ -1,0 +1,28 @@
+"""Every operator on every CPU target, through the suite that device authors use."""
+
+import pytest
+from support.targets import ALL_TARGETS, every_target
+
+from oploom.devices.cpu import CpuDevice
+from oploom.testing import OPERATORS, check_operator
+
+every_operator = pytest.mark.parametrize("name", OPERATORS)
+
+
+@every_operator
+def test_the_default_target_runs_every_use_natively(name):
+    assert check_operator(CpuDevice(2), name, range(24)) == 24
+
+
+@every_operator
+@every_target
+def test_every_target_conforms(target, name):
+    first = 24 + 3 * ALL_TARGETS.index(target)
+    assert check_operator(CpuDevice(3, target), name, range(first, first + 3)) == 3
+
+
+@pytest.mark.slow
+@every_operator
+@every_target
+def test_many_more_seeds(target, name):
+    assert check_operator(CpuDevice(2, target), name, range(100, 160)) == 60
