@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from oploom.api import Message, Model
 
 _INPUT_MARK = ">>> "
+_HOW_TO_LEAVE = "Ctrl-Z and Enter leave." if sys.platform == "win32" else "Ctrl-D leaves."
 _USUAL_REPLY_TOKENS = 1024
 
 
@@ -37,7 +38,7 @@ class Chat:
 
         # A model with no template, or a system message that leaves no room, fails here at once.
         self._model.stream([*self._opening, {"role": "user", "content": "?"}], **self._options)
-        terminal.notice(f"Chatting with {self._model.name}. Ctrl-C stops a reply; Ctrl-D leaves.")
+        terminal.notice(f"Chatting with {self._model.name}. Ctrl-C stops a reply; {_HOW_TO_LEAVE}")
         while True:
             try:
                 if (line := _read_line()).strip():
@@ -46,7 +47,7 @@ class Chat:
                 terminal.notice("")
                 return
             except KeyboardInterrupt:
-                terminal.notice("\nStopped. Ctrl-D leaves.")
+                terminal.notice(f"\nStopped. {_HOW_TO_LEAVE}")
             except (RequestError, GenerationError) as error:
                 terminal.error(str(error))
 

@@ -1,5 +1,6 @@
 """Output. Results go to standard output, and everything else to standard error."""
 
+import errno
 import io
 import json
 import logging
@@ -35,9 +36,11 @@ def write(text: str) -> None:
     try:
         sys.stdout.write(harmless(text) if sys.stdout.isatty() else text)
         sys.stdout.flush()
-    except OSError:
+    except OSError as failure:
         # Python would otherwise try the unsent text again as it exits, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if sys.platform == "win32" and failure.errno == errno.EINVAL:
+            raise BrokenPipeError from failure  # So Windows reports a pipe with no reader.
         raise
 
 
@@ -51,7 +54,9 @@ def error(message: str) -> None:
 
 def _tell(message: str, style: int) -> None:
     line = harmless(message)
-    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+    # Of the consoles of Windows, only its Terminal obeys colour codes unasked.
+    has_colour = sys.platform != "win32" or "WT_SESSION" in os.environ
+    if has_colour and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
         line = f"\x1b[{style}m{line}\x1b[0m"
     print(line, file=sys.stderr, flush=True)
 

@@ -4,6 +4,7 @@ import io
 import json
 import select
 import sys
+import time
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -12,6 +13,7 @@ from oploom.errors import PromptTooLongError, RequestError
 # Beyond any model's context, and an end to a pipe that has none.
 _MAX_PIPED_CHARACTERS = 1 << 25
 _PIECE_CHARACTERS = 1 << 20
+_POLL_SECONDS = 0.01
 
 
 def read_file(path: Path, max_characters: int) -> str:
@@ -34,8 +36,18 @@ def read_piped() -> str:
 def pipe_stirs_within(seconds: float) -> bool:
     """Whether standard input begins, or ends, in that time."""
     try:
+        if sys.platform == "win32":  # There, `select` takes only sockets.
+            import _winapi
+            import msvcrt
+
+            pipe, deadline = msvcrt.get_osfhandle(sys.stdin.fileno()), time.monotonic() + seconds
+            while not _winapi.PeekNamedPipe(pipe)[0]:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(_POLL_SECONDS)
+            return True
         return bool(select.select([sys.stdin], [], [], seconds)[0])
-    except OSError:  # Windows cannot tell, so the read has to wait.
+    except OSError:  # It has ended, or is no pipe.
         return True
 
 

@@ -6,6 +6,7 @@ The payload comes first so that a mapping of it is page-aligned.
 import mmap
 import os
 import struct
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -63,9 +64,16 @@ def read_label(path: Path) -> str | None:
         return None
 
 
+def map_zeros(size: int) -> mmap.mmap:
+    """New memory, which a forked child does not share."""
+    # Windows has no fork, and would commit copy-on-write memory twice.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+    return mmap.mmap(-1, max(size, 1), access=access)
+
+
 def advise_huge_pages(mapping: mmap.mmap) -> None:
     """Decode streams every weight for each token, and small pages would thrash the TLB."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+    if sys.platform != "win32" and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
 

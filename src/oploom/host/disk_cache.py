@@ -5,7 +5,6 @@ The cache only ever saves time. Whatever is wrong with the disk, `fetch` gives t
 
 import errno
 import math
-import mmap
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -148,7 +147,7 @@ def _store(path: Path, digest: bytes, label: str, pieces: Iterable[memoryview]) 
 
 def _in_memory(label: str, size: int, produce: Producer) -> memoryview:
     try:
-        mapping = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+        mapping = cache_file.map_zeros(size)
     except OSError as error:
         raise OutOfMemoryError(
             f"There is no room for {label} ({size / 1e9:.1f} GB) in memory or in the cache at "

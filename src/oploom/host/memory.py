@@ -1,17 +1,16 @@
 """Page-aligned memory that costs nothing until it is touched."""
 
-import mmap
 from collections.abc import Iterable
 from typing import Any
 
 from oploom.errors import OutOfMemoryError
-from oploom.host.cache_file import advise_huge_pages
+from oploom.host.cache_file import advise_huge_pages, map_zeros
 
 
 def reserve(size: int, sparse: bool = False) -> memoryview:
     """Zeroed bytes, private to this process. `sparse` is for memory that may stay mostly unused."""
     try:
-        mapping = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+        mapping = map_zeros(size)
     except (OSError, OverflowError) as error:
         raise OutOfMemoryError(f"There is no room for {size / 1e9:.1f} GB in memory.") from error
     if not sparse:
