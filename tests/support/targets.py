@@ -16,6 +16,7 @@ def _emulated(target):
         vectors=target.vectors,
         byte_pairs=target.byte_pairs,
         bfloat16_pairs=target.bfloat16_pairs,
+        signed_bytes=target.signed_bytes,
     )
 
 

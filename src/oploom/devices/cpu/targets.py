@@ -1,7 +1,6 @@
 """The instruction sets that kernels are compiled for. Only this file names their instructions."""
 
 import os
-import platform
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,17 +11,21 @@ from oploom.devices.cpu.jit.values import (
     I8,
     I16,
     I32,
+    LANES,
     U8,
     U32,
     Value,
     builder,
     call_declared,
+    constant,
     fma,
     intrinsic,
     ir_type,
     join,
+    shuffle,
 )
 from oploom.errors import DeviceError
+from oploom.host import arm
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Target:
     """Whether int8 products go through `pair_products`, for want of a real dot product."""
     bfloat16_pairs: bool = False
     """Whether `dot_bfloat16` is faster than widening."""
+    signed_bytes: bool = False
+    """Whether `dot_bytes` takes both sides as signed."""
     tuning: tuple[str, ...] = ()
     triple: str = ""
 
@@ -51,25 +56,37 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        machine = self.triple.partition("-")[0] or platform.machine().lower()
-        return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+        return _architecture(self.triple)
 
-    def dot_bytes(self, sums: Value, unsigned: Value, signed: Value) -> Value:
-        """Add to each sum the four products of its word's bytes."""
+    def multiplier(self, word: Value) -> Value:
+        """A word as one side of a product. Only the first lane counts, so `splat` it."""
+        if self.architecture != "aarch64":
+            return word.splat(LANES)
+        # Arm multiplies by one lane for free. LLVM would rather copy the word to all as it loads.
+        register = shuffle(word, constant(0, I32), [0, 1, 1, 1])
+        return _hidden(register, "=w,0", side_effect=False)
+
+    def dot_bytes(self, sums: Value, a: Value, b: Value) -> Value:
+        """Add to each sum the four products of its word's bytes. Those of `b` are signed."""
         if self._has_vnni:
             name = f"llvm.x86.avx512.vpdpbusd.{self.register_bits}"
-            return self._by_register(name, sums, sums, unsigned, signed)
-        products = unsigned.view(U8).to(I16) * signed.view(I8).to(I16)
+            return self._by_register(name, sums, sums, a, b)
+        if "dotprod" in self.features:
+            name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+            return self._by_register(name, sums, sums, a.view(I8), b.view(I8))
+        products = a.view(I8 if self.signed_bytes else U8).to(I16) * b.view(I8).to(I16)
         pairs = products[0::2].to(I32) + products[1::2].to(I32)
         return sums + (pairs[0::2] + pairs[1::2])
 
     def dot_shorts(self, sums: Value, a: Value, b: Value) -> Value:
-        """Add to each sum the two products of its word's int16 halves."""
+        """Add to each sum the two products of its word's int16 halves. `b` is a `multiplier`."""
         if self._has_vnni:
             name = f"llvm.x86.avx512.vpdpwssd.{self.register_bits}"
             return self._by_register(name, sums, sums, a, b)
         if "avx2" in self.features:
             return sums + self._by_register("llvm.x86.avx2.pmadd.wd", a, a.view(I16), b.view(I16))
+        if self.architecture == "aarch64":
+            return _dot_shorts_by_element(sums, a.view(I16), b.view(I16))
         products = a.view(I16).to(I32) * b.view(I16).to(I32)
         return sums + (products[0::2] + products[1::2])
 
@@ -93,12 +110,7 @@ class Target:
         """The same value, computed by now. It keeps LLVM from regrouping sums until they spill."""
         if "avx2" not in self.features:
             return x
-        pieces = []
-        for piece in self._registers(x):
-            kind = ir.FunctionType(piece.ir.type, [piece.ir.type])
-            settled = builder().asm(kind, "", "=v,0", [piece.ir], side_effect=True)
-            pieces.append(Value(settled, piece.dtype, piece.lanes))
-        return join(pieces)
+        return join([_hidden(piece, "=v,0", side_effect=True) for piece in self._registers(x)])
 
     def pause(self) -> None:
         """Tell the core that this thread is spinning."""
@@ -120,6 +132,28 @@ class Target:
     def _registers(self, x: Value) -> list[Value]:
         lanes = self.register_bits // (8 * x.dtype.itemsize)
         return [x[start : start + lanes] for start in range(0, x.lanes, lanes)]
+
+
+def _dot_shorts_by_element(sums: Value, a: Value, b: Value) -> Value:
+    """Arm has no product of pairs, so the first halves and the second each get an smlal."""
+    for half in range(2):
+        products = []
+        for start in range(0, 2 * LANES, LANES):
+            eight = _hidden(a[start + half : start + LANES : 2], "=w,0", side_effect=False)
+            for four in eight[:4], eight[4:]:
+                name = "llvm.aarch64.neon.smull.v4i32"
+                products.append(intrinsic(name, I32, 4, four, b[[half] * 4]))
+        sums += join(products)
+    return sums
+
+
+def _hidden(x: Value, constraint: str, side_effect: bool) -> Value:
+    """The same register, through empty assembly that LLVM cannot see into."""
+    kind = ir.FunctionType(x.ir.type, [x.ir.type])
+    call = builder().asm(kind, "", constraint, [x.ir], side_effect)
+    if not side_effect:
+        call.attributes.add("readnone")  # So that equal ones merge.
+    return Value(call, x.dtype, x.lanes)
 
 
 _V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -144,6 +178,7 @@ TARGETS = {
             "avxvnni", "x86-64-v3", (*_V3, "avxvnni"), register_bits=256, vectors=7, tuning=_WHOLE
         ),
         Target("avx2", "x86-64-v3", _V3, register_bits=256, vectors=7, byte_pairs=True),
+        Target("neon", "", ("dotprod",), register_bits=128, vectors=7, signed_bytes=True),
         Target("generic", "", (), register_bits=128, vectors=4),
     )
 }
@@ -152,7 +187,8 @@ TARGETS = {
 
 @cache
 def supported_targets() -> list[Target]:
-    features = binding.get_host_cpu_features()
+    is_arm = _architecture() == "aarch64"
+    features = {"dotprod": arm.has_dot_product()} if is_arm else binding.get_host_cpu_features()
     return [t for t in TARGETS.values() if all(features.get(name) for name in t.features)]
 
 
@@ -163,3 +199,9 @@ def choose_target(name: str | None = None) -> Target:
     if name not in offered:
         raise DeviceError(f"This CPU has no target {name!r}. It has: {', '.join(offered)}.")
     return offered[name]
+
+
+def _architecture(triple: str = "") -> str:
+    # That of the process, not of the machine: Windows on Arm also runs an x86 Python.
+    machine = (triple or binding.get_process_triple()).partition("-")[0]
+    return "aarch64" if machine == "arm64" else machine

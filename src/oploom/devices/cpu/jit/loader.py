@@ -31,7 +31,7 @@ def load(
     prefix = f"oploom_{xxhash.xxh3_128_hexdigest(key.encode())}_"
 
     def produce() -> list[bytes]:
-        return [_machine(target).emit_object(optimized(target, emit, prefix))]
+        return [object_code(target, emit, prefix)]
 
     def address(name: str) -> int:
         with _lock:
@@ -46,8 +46,14 @@ def load(
     return address
 
 
+def object_code(target: Target, emit: Callable[[Module], None], prefix: str) -> bytes:
+    """An object file for any target, whether or not this CPU could run it."""
+    with _lock:
+        return bytes(_machine(target).emit_object(optimized(target, emit, prefix)))
+
+
 def assembly(target: Target, emit: Callable[[Module], None]) -> str:
-    """The code for any target, whether or not this CPU could run it."""
+    """The same code as text."""
     with _lock:
         return str(_machine(target).emit_assembly(optimized(target, emit, "")))
 
@@ -56,6 +62,10 @@ def optimized(target: Target, emit: Callable[[Module], None], prefix: str) -> bi
     traced = Module(prefix, target.converts_half)
     emit(traced)
     machine = _machine(target)
+    if not (target.architecture == "x86_64" and "linux" in machine.triple):
+        # LLVM turns loops into calls of memset and its like, which the JIT may fail to find.
+        for function in traced.ir.functions:
+            set.add(function.attributes, '"no-builtins"')  # llvmlite's own `add` refuses it.
     module = binding.parse_assembly(str(traced.ir))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

@@ -42,6 +42,8 @@ _LONGEST_SPAN = {BytePairs: 4 * BytePairs.PLANE_BYTES, Bytes: 1024, Bfloat16Pair
 
 def choose_products(target: Target, quantized: bool, stored: DType) -> Products:
     if quantized:
+        if target.signed_bytes:
+            return Bytes(offset=0)
         return BytePairs() if target.byte_pairs else Bytes()
     return Bfloat16Pairs() if stored == BFLOAT16 and target.bfloat16_pairs else Floats(stored)
 

@@ -35,7 +35,7 @@ def quantize_weights(products: Bytes, row: Pointer, width: Index, codes: Pointer
     """Write weights as offset codes, and give their scale, rounded up to a bfloat16."""
     least = _scale(products, row, width, is_weight=True)
     scale = ((least * (1 + 2**-7)).view(I32) >> 16 << 16).view(F32)
-    _write(products, row, width, scale, Bytes.OFFSET, codes)
+    _write(products, row, width, scale, products.offset, codes)
     return scale
 
 
@@ -44,7 +44,7 @@ def quantize_activations(
 ) -> tuple[Value, Value]:
     """Write activations as codes. Give their scale, and the value that their sums start from."""
     scale = _scale(products, row, width, is_weight=False)
-    return scale, _write(products, row, width, scale, 0, codes) * -Bytes.OFFSET
+    return scale, _write(products, row, width, scale, 0, codes) * -products.offset
 
 
 def _write(
@@ -57,7 +57,7 @@ def _write(
             ints = [scale_to_int(x, factor) for x in eights]
             pairs = zip(ints[::2], ints[1::2], strict=True)
             planes = [(low + offset) & 0xFF | (high + offset) << 8 for low, high in pairs]
-            for i, plane in enumerate([*planes, sum(ints[1:], ints[0]) * -Bytes.OFFSET]):
+            for i, plane in enumerate([*planes, sum(ints[1:], ints[0]) * -products.offset]):
                 (codes + (at // 4 + i * products.PLANE_BYTES)).view(I16).store(0, plane.to(I16))
     else:
         with loop(0, width, LANES) as at:

@@ -53,7 +53,7 @@ class Products(ABC):
     def step(self, target: Target, sums: Sums, rows: list[Pointer], strips: list[Pointer]) -> None:
         columns = [self._load(strip) for strip in strips]
         for row, row_sums in zip(rows, sums, strict=True):
-            word = row.view(I32)[0].splat(LANES)
+            word = target.multiplier(row.view(I32)[0])
             for column, total in zip(columns, row_sums, strict=True):
                 total.value = self._dot(target, total.value, column, word)
 
@@ -74,7 +74,7 @@ class Floats(Products):
         return strip.view(self.element).load()
 
     def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
-        return fma(column, word.view(F32), total)
+        return fma(column, word.splat(LANES).view(F32), total)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Bfloat16Pairs(Products):
     element: DType = BFLOAT16
 
     def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
-        return target.dot_bfloat16(total, column, word)
+        return target.dot_bfloat16(total, column, word.splat(LANES))
 
 
 @dataclass(frozen=True)
@@ -91,20 +91,26 @@ class Shorts(Products):
     depth, group = 2, 2
     element: DType = I16
 
+    def width(self, target: Target, rows: int) -> int:
+        # Arm pulls the halves of each strip apart, in registers of their own.
+        return min(
+            2 if target.architecture == "aarch64" else MAX_STRIPS, super().width(target, rows)
+        )
+
     def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
         return target.dot_shorts(total, column, word)
 
 
 @dataclass(frozen=True)
 class Bytes(Products):
-    """Rows in int8. Strips hold their int8 values plus OFFSET, which sums must start by undoing."""
+    """Rows in int8. Strips hold int8 values plus `offset`, which sums must start by undoing."""
 
-    OFFSET: ClassVar[int] = 128
     depth, group = 4, 4
     element: DType = UINT8
+    offset: int = 128
 
     def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
-        return target.dot_bytes(total, column, word)
+        return target.dot_bytes(total, column, word.splat(LANES))
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,7 @@ class BytePairs(Bytes):
     makes that exact. It keeps each pair of a row to a sum of 128, so that no two products saturate,
     and the lengths of the eights to ROW_NORM and STRIP_NORM, so that by Cauchy-Schwarz their dot
     product fits. A row has a plane for each of a step's four words, and a fifth with the int16 that
-    undo OFFSET modulo 2**16.
+    undo the offset modulo 2**16.
     """
 
     # Rounding adds up to sqrt(8) / 2 to each, and 163.42 * 199.42 < 2**15.
