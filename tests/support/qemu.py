@@ -6,6 +6,7 @@ copied back.
 """
 
 import ctypes
+import itertools
 import os
 import shutil
 import subprocess
@@ -21,7 +22,7 @@ import xxhash
 from llvmlite import ir
 
 from oploom.devices.cpu import CpuDevice
-from oploom.devices.cpu.device import _arguments
+from oploom.devices.cpu.device import _arguments, _is_native
 from oploom.devices.cpu.dispatch import APART, Board, Stage, _Thread
 from oploom.devices.cpu.jit import loader
 from oploom.devices.cpu.jit.flow import loop, when
@@ -31,6 +32,7 @@ from oploom.devices.cpu.jit.values import I64, Value, builder, intrinsic, ir_typ
 from oploom.devices.cpu.kernel import emitter, signature_of
 from oploom.devices.cpu.targets import TARGETS
 from oploom.errors import TensorError
+from oploom.runtime import Device
 from oploom.runtime.numpy_device import run_numpy
 from oploom.tensor import Tensor
 
@@ -73,7 +75,16 @@ class QemuDevice(CpuDevice):
         self.core = CORES[target]
 
     def bind(self, contexts):
-        return _Segment(self, contexts)
+        parts = [
+            (_Segment if is_native else Device.bind)(self, list(run))
+            for is_native, run in itertools.groupby(contexts, _is_native)
+        ]
+
+        def run_all(seconds):
+            for part in parts:
+                part(seconds)
+
+        return run_all
 
 
 class _Segment:
@@ -95,7 +106,11 @@ class _Segment:
         board[[Board.THREADS, Board.ACTIVE]] = device.threads, 1
         records = np.zeros((stages, len(Stage)), np.int64)
         records[:, Stage.COUNT] = self._kernel_numbers  # The program puts the addresses there.
+        leader, batch = None, None
         for record, context in zip(records, self._contexts, strict=True):
+            if context.node.batch is None or context.node.batch is not batch:
+                leader, batch = record, context.node.batch
+            leader[Stage.SIZE] += 1
             words = [ctypes.c_int64.from_address(slot).value for slot in _arguments(context)]
             slots = image.add([image.translate(word) for word in words])
             record[Stage.ARGUMENTS] = image.add(slots + 8 * np.arange(len(words)))
@@ -113,14 +128,15 @@ class _Segment:
 
 def _arrays_of(contexts):
     slots = {slot for context in contexts for slot in (*context.inputs, *context.outputs)}
-    return [np.asarray(s.value) for s in slots if isinstance(s.value, Tensor | np.ndarray)]
+    tensors = [Tensor(s.value) if isinstance(s.value, np.ndarray) else s.value for s in slots]
+    return [each._bytes() for each in tensors if isinstance(each, Tensor)]
 
 
 class _Image:
     """The program's memory. Arrays that overlap here overlap there, and keep their alignment."""
 
     def __init__(self, arrays):
-        self._arrays = [array.reshape(-1).view(np.uint8) for array in arrays if array.size]
+        self._arrays = [array for array in arrays if array.size]
         self._bytes = bytearray(8 * len(_Header))
         self.header = np.zeros(len(_Header), np.int64)
         stretches = []
