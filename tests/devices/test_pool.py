@@ -105,6 +105,31 @@ def test_a_forked_child_runs_kernels_while_the_parent_does():
     assert subprocess.check_output(command, text=True, timeout=60) == "done\n"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_in_the_middle_of_compiling_says_so():
+    program = """
+        import os, threading, numpy as np, oploom
+        from oploom.devices.cpu.jit import loader
+        inside, forked = threading.Event(), threading.Event()
+        def compile_slowly():
+            with loader._using_llvm():
+                inside.set()
+                forked.wait()
+        threading.Thread(target=compile_slowly).start()
+        inside.wait()
+        if os.fork() == 0:
+            try:
+                oploom.run(oploom.ops.Silu(), np.ones(3, np.float32))
+            except oploom.OploomError as error:
+                print(error, flush=True)
+            os._exit(0)
+        forked.set()
+        os.wait()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    assert "forked while" in subprocess.check_output(command, text=True, timeout=60)
+
+
 @pytest.mark.parametrize("threads", [0, -1, 1.5, True, 5000])
 def test_a_bad_thread_count_is_refused(threads):
     with pytest.raises(DeviceError, match="threads"):

@@ -1,6 +1,7 @@
 """Every operator on every CPU target, through the suite that device authors use."""
 
 import pytest
+from support.qemu import QemuDevice, needs_qemu
 from support.targets import ALL_TARGETS, every_target
 
 from oploom.devices.cpu import CpuDevice
@@ -19,6 +20,12 @@ def test_the_default_target_runs_every_use_natively(name):
 def test_every_target_conforms(target, name):
     first = 24 + 3 * ALL_TARGETS.index(target)
     assert check_operator(CpuDevice(3, target), name, range(first, first + 3)) == 3
+
+
+@needs_qemu
+@every_operator
+def test_arm_conforms_under_emulation(name):
+    assert check_operator(QemuDevice(), name, range(3)) == 3
 
 
 @pytest.mark.slow

@@ -38,12 +38,15 @@ class Llama:
 
         x = g.embed(embedding, self.vocab_size, self.width)
         for layer in g.layers(model / "layers", self.layers):
-            h = g.rms_norm(x, layer / "input_layernorm", self.eps)
-            x = x + self.attention(g, h, layer / "self_attn")
-            h = g.rms_norm(x, layer / "post_attention_layernorm", self.eps)
-            x = x + self.mlp(g, h, layer / "mlp")
+            x = self.layer(g, x, layer)
         h = g.rms_norm(x, model / "norm", self.eps)
         return g.finish(g.linear(h, head, self.vocab_size), self.context)
+
+    def layer(self, g: DecoderBuilder, x: Activation, scope: Scope) -> Activation:
+        h = g.rms_norm(x, scope / "input_layernorm", self.eps)
+        x = x + self.attention(g, h, scope / "self_attn")
+        h = g.rms_norm(x, scope / "post_attention_layernorm", self.eps)
+        return x + self.mlp(g, h, scope / "mlp")
 
     def attention(self, g: DecoderBuilder, x: Activation, scope: Scope) -> Activation:
         def heads(name: str, count: int) -> Activation:

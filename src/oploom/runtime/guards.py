@@ -30,7 +30,7 @@ class CheckIndices(Operator):
 
 
 def guard_indices(program: Program) -> set[Value]:
-    """Add each check as early as it can run, so a bad input changes nothing. Give what they read."""
+    """Check as early as can be, so that a bad input changes nothing. Give what is checked."""
     last_write: dict[Value, Node] = {}
     checks: dict[Node | None, dict[tuple[Value, Size, int], Node]] = {}
     for node in program.nodes:

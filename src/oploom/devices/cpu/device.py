@@ -44,7 +44,7 @@ class CpuDevice(Device):
 
     @property
     def signature(self) -> str:
-        return f"cpu {self.target.name} {source_digest(Kernel)}"
+        return f"cpu {self.target.name} {source_digest()}"
 
     def implementation(self, op: Operator) -> Implementation | None:
         return _AS_IT_IS if isinstance(op, Kernel) else super().implementation(op)

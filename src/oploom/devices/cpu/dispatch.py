@@ -31,8 +31,8 @@ _MOST_BYTES_AHEAD = 256 << 10
 class Stage(IntEnum):
     """The words of a kernel's record.
 
-    A stage is the SIZE kernels from here on, which are independent. Their tasks are numbered through,
-    and the leader notes where each kernel's END. AHEAD describes the weights that are read next.
+    A stage is the SIZE kernels from here on, which are independent. Their tasks are numbered
+    through, and the leader notes each kernel's END. AHEAD describes the weights that are read next.
     """
 
     COUNT = 0
@@ -73,7 +73,7 @@ class Range(IntEnum):
 class Loops:
     """`lead(board, records, count, clock)` and `work(board, thread)`. Both release the GIL.
 
-    `lead` gives the number of records before the one that it stopped at, whose task count is negative.
+    `lead` stops at a kernel whose task count is negative, and gives the number of those before it.
     Unless `clock` is null, it gets the CPU's counter at the start and after each stage.
     """
 
@@ -87,7 +87,7 @@ def compile_loops(target: Target) -> Loops:
         module.define("lead", 4, lambda board, *rest: _Thread(target, board, 0).lead(*rest))
         module.define("work", 2, lambda board, thread: _Thread(target, board, thread).work())
 
-    address, word = loader.load("loops", target, emit, Loops), ctypes.c_int64
+    address, word = loader.load("loops", target, emit, "Thread pool"), ctypes.c_int64
     lead = ctypes.CFUNCTYPE(word, word, word, word, word)(address("lead"))
     return Loops(lead, ctypes.CFUNCTYPE(word, word, word)(address("work")))
 

@@ -152,16 +152,16 @@ def compile_kernel(kernel: Kernel, signature: Signature, target: Target) -> Code
     # Another package's kernel may depend on any file or variable, so its trace is its key.
     emit = emitter(kernel, signature, target)
     emit(module := Module("", target.converts_half))
-    return _load(str(module.ir), target, emit, Kernel)
+    return _load(str(module.ir), target, emit, kernel.name)
 
 
 @cache
 def _built_in(kernel: Kernel, signature: Signature, target: Target) -> Code:
-    return _load(f"{kernel} {signature}", target, emitter(kernel, signature, target), type(kernel))
+    return _load(f"{kernel} {signature}", target, emitter(kernel, signature, target), kernel.name)
 
 
-def _load(description: str, target: Target, emit: Callable[[Module], None], owner: type) -> Code:
-    address = loader.load(description, target, emit, owner)
+def _load(description: str, target: Target, emit: Callable[[Module], None], label: str) -> Code:
+    address = loader.load(description, target, emit, label)
     return Code(address("count"), address("task"), CFUNCTYPE(c_int64)(address("scratch_bytes"))())
 
 

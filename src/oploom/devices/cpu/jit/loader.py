@@ -1,7 +1,8 @@
 """Compiles traced modules, keeps their object code on disk, and loads it into this process."""
 
-import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -9,37 +10,56 @@ import llvmlite
 import xxhash
 from llvmlite import binding
 
+from oploom import ops
 from oploom.devices.cpu.jit.flow import Module
 from oploom.devices.cpu.targets import Target
+from oploom.errors import DeviceError
 from oploom.host import disk_cache
 from oploom.host.locks import ForkSafeLock
 
 _lock = ForkSafeLock()
 _loaded: set[str] = set()
+_users: list[int] = []
+"""The id of the process whose thread is inside LLVM, once for each nested use."""
+
+
+@contextmanager
+def _using_llvm() -> Iterator[None]:
+    with _lock:
+        if _users and _users[0] != os.getpid():
+            raise DeviceError(
+                "This process was forked while another thread was compiling kernels, so it cannot "
+                "compile or load any. Fork before or after loading, or spawn processes instead."
+            )
+        try:
+            _users.append(os.getpid())
+            yield
+        finally:
+            _users.pop()
 
 
 def load(
-    description: str, target: Target, emit: Callable[[Module], None], owner: type
+    description: str, target: Target, emit: Callable[[Module], None], label: str
 ) -> Callable[[str], int]:
     """A map from the names that `emit` defines to their addresses. The code is never unloaded.
 
-    `description` must hold all that `emit` depends on, apart from the source of this package and of
-    the class `owner`.
+    `description` must hold all that `emit` depends on, apart from oploom's own source.
     """
-    versions = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
-    key = f"{description} {target} {source_digest(owner)} {versions}"
+    with _using_llvm():
+        versions = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
+    key = f"{description} {target} {source_digest()} {versions}"
     prefix = f"oploom_{xxhash.xxh3_128_hexdigest(key.encode())}_"
 
     def produce() -> list[bytes]:
         return [object_code(target, emit, prefix)]
 
     def address(name: str) -> int:
-        with _lock:
+        with _using_llvm():
             return int(_engine().get_function_address(prefix + name))
 
-    with _lock:
+    with _using_llvm():
         if prefix not in _loaded:
-            code = disk_cache.fetch("kernels", key, f"{owner.__name__} for {target.name}", produce)
+            code = disk_cache.fetch("kernels", key, f"{label} for {target.name}", produce)
             _engine().add_object_file(binding.ObjectFileRef.from_data(bytes(code)))
             _engine().finalize_object()
             _loaded.add(prefix)
@@ -48,13 +68,13 @@ def load(
 
 def object_code(target: Target, emit: Callable[[Module], None], prefix: str) -> bytes:
     """An object file for any target, whether or not this CPU could run it."""
-    with _lock:
+    with _using_llvm():
         return bytes(_machine(target).emit_object(optimized(target, emit, prefix)))
 
 
 def assembly(target: Target, emit: Callable[[Module], None]) -> str:
     """The same code as text."""
-    with _lock:
+    with _using_llvm():
         return str(_machine(target).emit_assembly(optimized(target, emit, "")))
 
 
@@ -79,19 +99,10 @@ def optimized(target: Target, emit: Callable[[Module], None], prefix: str) -> bi
 
 
 @cache
-def source_digest(owner: type) -> str:
-    """Changes with any edit to the CPU device, or to the files that define `owner`."""
-    own_files = (inspect.getsourcefile(kind) for kind in owner.__mro__ if kind is not object)
-    paths = {Path(name) for name in own_files if name}
-    return _package_digest() + _digest(sorted(path for path in paths if path.is_file()))
-
-
-@cache
-def _package_digest() -> str:
-    return _digest(sorted(Path(__file__).parents[1].rglob("*.py")))
-
-
-def _digest(paths: list[Path]) -> str:
+def source_digest() -> str:
+    """Changes with any edit to the CPU device, or to the operators whose constants it uses."""
+    folders = Path(__file__).parents[1], Path(ops.__file__).parent
+    paths = sorted(path for folder in folders for path in folder.rglob("*.py"))
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in paths))
 
 

@@ -26,7 +26,7 @@ class Axis(NamedTuple):
 
 
 def plan_copy(axes: Sequence[Axis], varies: bool) -> tuple["CopyBlocks", dict[str, float]]:
-    """The kernel and the numbers for a copy. If the first axis `varies`, the output has its size."""
+    """The kernel and the numbers for a copy. If the first axis `varies`, the output sizes it."""
     leading, merged = list(axes[:varies]), list[Axis]()
     for axis in (each for each in axes[varies:] if each.size != 1):
         if merged and merged[-1][1:] == (axis.size * axis.source, axis.size * axis.target):

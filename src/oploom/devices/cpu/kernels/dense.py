@@ -106,8 +106,8 @@ def query_block(rows: int) -> int:
 class Attend(Parametric):
     """Inputs: q, k, v, and a mask if there is one. The queries of a group of heads are one matrix.
 
-    Numbers: kv_heads, rows, row_block, queries, keys, mask_rows (the rows that share a mask), scale,
-    and the strides k_head, k_row, v_head and v_row.
+    Numbers: kv_heads, rows, row_block, queries, keys, mask_rows (the rows that share a mask),
+    scale, and the strides k_head, k_row, v_head and v_row.
     """
 
     key_size: int

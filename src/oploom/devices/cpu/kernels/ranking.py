@@ -17,8 +17,8 @@ _WORST = -(1 << 63)
 class RankRows(Parametric):
     """Numbers: width, k.
 
-    A row's output of indices serves as a heap with the worst on top. An entry is a value's rank over
-    its inverted index, so that one comparison also breaks ties.
+    A row's output of indices serves as a heap with the worst on top. An entry is a value's rank
+    over its inverted index, so that one comparison also breaks ties.
     """
 
     def tasks(self, n: Numbers, x: Operand, *operands: Operand) -> Index:

@@ -76,7 +76,8 @@ class TurnHeads(Kernel):
 class TurnByIds(Parametric):
     """The rotations by table. Tokens come in runs of `inner`.
 
-    Numbers: tokens, inner, heads, table_width, and the steps in ids: outer_step, inner_step, part_step.
+    Numbers: tokens, inner, heads, table_width, and the steps in ids:
+    outer_step, inner_step, part_step.
     """
 
     turn: Turn
