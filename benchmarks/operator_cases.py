@@ -162,14 +162,14 @@ def _moves(tokens: int, keys: int) -> Iterator[Case]:
     new = floats(KV_HEADS, tokens, HEAD)
 
     def permute(x: Any) -> Any:
-        return x.view(HEADS, tokens, HEAD).copy_(x.permute(1, 0, 2).contiguous())
+        return x.view(HEADS, -1, HEAD).copy_(x.permute(1, 0, 2).contiguous())
 
     def copy_cache(dst: Any, src: Any) -> Any:
         dst[:, 8 : 8 + tokens] = src
         return dst
 
     yield Case(ops.Split(0, WIDTH), [floats(tokens, 3072)], lambda x: x[:, :WIDTH].clone())
-    yield Case(ops.PermuteSelf([1, 0, 2]), [floats(tokens, HEADS, HEAD)], permute)
+    yield Case(ops.PermuteSelf([1, 0, 2]), [floats(max(tokens, REQUESTS), HEADS, HEAD)], permute)
     yield Case(
         ops.CopyKVCache(0, 0, KV_HEADS, 8), [floats(KV_HEADS, keys + 8, HEAD), new], copy_cache
     )

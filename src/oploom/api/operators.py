@@ -1,9 +1,12 @@
 """Runs operators and graphs."""
 
+import os
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from oploom.devices import executor_for
+from oploom.ops import Operator
 from oploom.runtime import Plan
 from oploom.tensor import Dim
 
@@ -36,4 +39,12 @@ def run(operation: Any, *inputs: Any, device: Any = "auto") -> Any:
     Gives a Tensor, a TensorList, or a tuple if there are several outputs. An in-place operator
     changes its first input, and gives that.
     """
+    if device in ("auto", "cpu") and type(operation).__module__.startswith("oploom.ops."):
+        return kept_plan(operation, device, os.environ.get("OPLOOM_CPU_TARGET"))(*inputs)
     return compile(operation, device)(*inputs)
+
+
+@lru_cache(maxsize=32)
+def kept_plan(operator: Operator, device: str, target: str | None) -> Plan:
+    """Built-in operators are immutable values, so a loop of `run` need not plan each anew."""
+    return compile(operator, device)

@@ -22,6 +22,7 @@ class Executable:
 
     def __init__(self, program: Program, devices: Mapping[Node, Device]) -> None:
         self._lock = ForkSafeLock()
+        self._is_closed = False
         self._make_slots(program)
         self.contexts = [self._context(node, devices[node]) for node in program.nodes]
         slots = [*self._slots.values(), *(context.state for context in self.contexts)]
@@ -57,16 +58,21 @@ class Executable:
         seconds: list[float] | None = None,
     ) -> list[Tensor]:
         """Run on inputs of the program's types. The outputs are new, unless changed in place."""
-        tensors = self._unaliased(inputs) if self._changed else list(inputs)
-        tensors += [Tensor.empty(_now(value.type, lengths), value.home) for value in self._fresh]
+        tensors = list(inputs)
+        addresses = [tensor.data_ptr for tensor in tensors]
+        if self._changed:
+            self._separate(tensors, addresses)
+        for value in self._fresh:
+            tensors.append(fresh := Tensor.empty(_now(value.type, lengths), value.home))
+            addresses.append(fresh.data_ptr)
         with self._lock:
-            if not self._teardown.alive:
+            if self._is_closed:
                 raise GraphError("The plan is closed.")
             try:
                 for dim, length in lengths.items():
-                    self._lengths[dim].set(length)
-                for slot, tensor in zip(self._passed, tensors, strict=False):
-                    slot.set(tensor)
+                    self._lengths[dim].lend(length, length)
+                for position, slot in enumerate(self._passed):
+                    slot.lend(tensors[position], addresses[position])
                 for segment in self._segments:
                     segment(seconds)
                 for position, described in self._reshaped.items():
@@ -77,36 +83,32 @@ class Executable:
                 ]
             finally:
                 for slot in self._passed:
-                    slot.close()
+                    slot.lend(None, 0)
 
     def close(self) -> None:
         """Run the deleters of all slots. That also happens when the executable is dropped."""
         with self._lock:
+            self._is_closed = True
             self._teardown()
 
-    def _unaliased(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _separate(self, tensors: list[Tensor], addresses: list[int]) -> None:
         """Kernels take their inputs to be apart, so copy those that overlap one that is changed."""
-        tensors = list(inputs)
         for position, value in self._changed.items():
-            _check_writable(value, inputs[position])
-        if len(inputs) < 2:
-            return tensors
-        extents = sorted((t.data_ptr, t.data_ptr + t.memory_bytes, i) for i, t in enumerate(inputs))
-        for at, (_, end, first) in enumerate(extents):
-            for start, stop, second in itertools.takewhile(lambda e: e[0] < end, extents[at + 1 :]):  # noqa: B023
-                written = [i for i in (first, second) if i in self._changed]
-                if (
-                    not written
-                    or start == stop
-                    or inputs[first].device is not inputs[second].device
-                ):
-                    continue
-                if len(written) == 2:
-                    names = " and ".join(repr(self._changed[i].name) for i in written)
-                    raise TensorError(f"{names} are both changed in place, but share memory.")
-                read = second if first in written else first
-                tensors[read] = inputs[read].copied_to(inputs[read].device)
-        return tensors
+            _check_writable(value, tensors[position])
+        sizes, reaching = [tensor.memory_bytes for tensor in tensors], list[int]()
+        for later in sorted(range(len(tensors)), key=addresses.__getitem__):
+            start = addresses[later]
+            reaching = [i for i in reaching if addresses[i] <= start < addresses[i] + sizes[i]]
+            for earlier in reaching if sizes[later] else ():
+                written = {earlier, later} & self._changed.keys()
+                if written and tensors[earlier].device is tensors[later].device:
+                    if len(written) == 2:
+                        names = " and ".join(repr(self._changed[i].name) for i in written)
+                        raise TensorError(f"{names} are both changed in place, but share memory.")
+                    read = later if earlier in written else earlier
+                    tensors[read] = tensors[read].copied_to(tensors[read].device)
+                    addresses[read] = tensors[read].data_ptr
+            reaching.append(later)
 
     def _make_slots(self, program: Program) -> None:
         operands = [value for node in program.nodes for value in node.operands]

@@ -68,8 +68,14 @@ class Slot:
             else:
                 self._word.value = address_of(value) if isinstance(value, np.ndarray) else 0
 
+    def lend(self, value: object, word: int) -> None:
+        """A quicker `set`, with no deleter, for what a plan passes with each call."""
+        if self._deleter is not None:
+            self.close()
+        self._value, self._word.value = value, word
+
     def set_owned(self, value: Any) -> None:
-        """Hold `value`, with its own `close` method, if it has one, as the deleter."""
+        """Hold `value`, with its own `close` or `release`, if it has one, as the deleter."""
         self.set(value, _release)
 
     def close(self) -> None:
@@ -94,5 +100,5 @@ def close_all(slots: Iterable[Slot]) -> None:
 
 
 def _release(value: Any) -> None:
-    if hasattr(value, "close"):
-        value.close()
+    if release := getattr(value, "close", None) or getattr(value, "release", None):
+        release()

@@ -34,11 +34,13 @@ class ChangeRows(Parametric):
     def work(
         self, n: Numbers, index: Value, scratch: Scratch, target: Target, *operands: Operand
     ) -> None:
-        x, *others, _ = operands
+        changed, *others, _ = operands
         with Split(n.rows, n.width).each(index) as row:
-            change, start = self.change(n, row, *others), x.data + row * n.width
+            change, start = self.change(n, row, *others), changed.data + row * n.width
             for at, count in vectors(n.width):
-                start.store(at, change(start.load(at, count), at, count), count)
+                # Else LLVM turns a select into a masked store, which AMD's CPUs do slowly.
+                x = target.settle(start.load(at, count))
+                start.store(at, change(x, at, count), count)
 
     def change(self, n: Numbers, row: Value, *others: Operand) -> Change:
         raise NotImplementedError
