@@ -127,8 +127,8 @@ def test_a_llama_layer_fuses_to_six_nodes_and_drops_unwanted_rows_early(tiny_lla
     inputs = [Value(n, types.get(n, TensorType((50,), INT32))) for n in decoder.graph.inputs]
     program = program_for(decoder.graph, inputs)
     drop_unused(program)
-    gather_early(program)
     fuse(program, lambda fused, parts: True)
+    gather_early(program)
 
     linears = [node for node in program.nodes if isinstance(node.op, FusedLinear)]
     layer = [
@@ -139,6 +139,14 @@ def test_a_llama_layer_fuses_to_six_nodes_and_drops_unwanted_rows_early(tiny_lla
     ]
     assert [node.op for node in linears] == [*layer, *layer, FusedLinear(norm_eps=1e-5)]
     assert [node.outputs[0].type.shape[0] for node in linears] == [50] * 5 + [1] * 4
-    assert sorted(node.op.name for node in program.nodes if node not in linears) == sorted(
-        ["Embedding", "RotaryAngles", *["GatherRows", "Rope+CacheWrite", "Rope+PagedAttention"] * 2]
-    )
+    others = [
+        node for node in program.nodes if node not in linears and node.op.name != "GatherRows"
+    ]
+    assert [(node.op.name, node.outputs[0].type.shape[0]) for node in others] == [
+        ("Embedding", 50),
+        ("RotaryAngles", 50),
+        ("Rope+CacheWrite", 4),
+        ("Rope+PagedAttention", 50),
+        ("Rope+CacheWrite", 4),
+        ("Rope+PagedAttention", 1),
+    ]

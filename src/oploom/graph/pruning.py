@@ -1,7 +1,10 @@
 """Passes that remove work whose result nobody sees."""
 
+from dataclasses import replace
+
 from oploom.graph.program import Node, Program, Uses, Value
 from oploom.ops import GatherRows
+from oploom.tensor import TensorType
 
 
 def drop_unused(program: Program) -> None:
@@ -25,7 +28,8 @@ def gather_early(program: Program) -> None:
         uses = Uses(program)
         source, rows = gather.inputs
         shrinks = rows.type.max_shape[0] <= source.type.max_shape[0]
-        if shrinks and uses.is_movable(gather) and rows.storage not in uses.writer:
+        is_plain = source.base is None and uses.is_movable(gather)
+        if shrinks and is_plain and rows.storage not in uses.writer:
             _move_above(program, gather, _row_wise_feeders(program, gather, uses))
 
 
@@ -35,16 +39,17 @@ def _row_wise_feeders(program: Program, gather: Node, uses: Uses) -> list[Node]:
     def is_read_by_rows(value: Value) -> bool:
         readers = uses.readers[value]
         return bool(readers) and all(
-            each is value and position in feeders[reader]
+            each.type.shape[:1] == value.type.shape[:1] and position in feeders[reader]
             for reader in readers
             for position, each in enumerate(reader.inputs)
             if each.storage is value
         )
 
-    for node in reversed(program.nodes[: program.nodes.index(gather)]):
-        if len(node.outputs) == 1 and uses.is_movable(node):
-            output, positions = node.outputs[0], node.op.row_inputs(*node.input_types)
-            has_rows = bool(positions and output.type.shape)
+    for node in reversed(program.nodes[: uses.position[gather]]):
+        output = node.outputs[0]
+        if len(node.outputs) == 1 and output.storage not in uses.mutated:
+            positions = node.op.row_inputs(*node.input_types)
+            has_rows = bool(positions and output.type.shape) and uses.can_move(node, gather)
             if has_rows and uses.is_private(output, *feeders) and is_read_by_rows(output):
                 feeders[node] = positions
     return list(feeders)[:0:-1]
@@ -53,25 +58,27 @@ def _row_wise_feeders(program: Program, gather: Node, uses: Uses) -> list[Node]:
 def _move_above(program: Program, gather: Node, feeders: list[Node]) -> None:
     if not feeders:
         return
-    source, rows = gather.inputs
+    (source, rows), [result] = gather.inputs, gather.outputs
     narrowed: dict[Value, Value] = {}
     moved: list[Node] = []
 
-    def narrow(value: Value) -> Value:
+    def fewer_rows(value: Value) -> TensorType:
+        return value.type.with_shape(rows.type.shape[0], *value.type.shape[1:])
+
+    def narrow(value: Value, layer: int | None) -> Value:
+        if any(value.storage in feeder.outputs for feeder in feeders):
+            whole = narrowed[value.storage]
+            return whole.view(fewer_rows(value)) if value.base else whole
         if value not in narrowed:
-            moved.append(
-                Node.infer(f"{value.name}[{rows.name}]", gather.op, [value, rows], gather.layer)
-            )
+            moved.append(Node.infer(f"{value.name}[{rows.name}]", gather.op, [value, rows], layer))
             narrowed[value] = moved[-1].outputs[0]
         return narrowed[value]
 
     for node in feeders:
-        positions = node.op.row_inputs(*node.input_types)
-        inputs = [narrow(v) if i in positions else v for i, v in enumerate(node.inputs)]
-        moved.append(Node.infer(node.name, node.op, inputs, node.layer))
-        if node.outputs[0] is source:
-            moved[-1].outputs = gather.outputs
-        narrowed[node.outputs[0]] = moved[-1].outputs[0]
+        positions, [output] = node.op.row_inputs(*node.input_types), node.outputs
+        inputs = [narrow(v, node.layer) if i in positions else v for i, v in enumerate(node.inputs)]
+        narrowed[output] = result if output is source else Value(output.name, fewer_rows(output))
+        moved.append(replace(node, inputs=inputs, outputs=[narrowed[output]], batch=None))
     at = program.nodes.index(gather)
     before = [node for node in program.nodes[:at] if node not in feeders]
     program.nodes = [*before, *moved, *program.nodes[at + 1 :]]

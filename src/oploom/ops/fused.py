@@ -55,6 +55,10 @@ class FusedLinear(Fused):
             inputs[0], inputs[1:weights], inputs[weights:biases], inputs[biases:rest], inputs[rest:]
         )
 
+    def row_inputs(self, *inputs: TensorType) -> tuple[int, ...]:
+        roles = self.roles(range(len(inputs)))
+        return (roles.x, *roles.residual) if len(inputs[0].shape) > 1 else ()
+
 
 @dataclass(frozen=True)
 class Rotated(Fused):
@@ -68,3 +72,7 @@ class Rotated(Fused):
 
     def index_limits(self, *inputs: TensorType) -> Mapping[int, Size]:
         return self.paged.index_limits(*inputs[:-1])
+
+    def row_inputs(self, *inputs: TensorType) -> tuple[int, ...]:
+        own = self.paged.row_inputs(*inputs[:-1])
+        return (*own, len(inputs) - 1) if own else ()

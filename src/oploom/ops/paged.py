@@ -110,6 +110,9 @@ class PagedAttention(Paged):
         )
         return q
 
+    def row_inputs(self, *inputs: TensorType) -> tuple[int, ...]:
+        return (1, 2, 3)
+
     def run(
         self, cache: Array, q: Array, positions: Array, sequences: Array, page_table: Array
     ) -> Array:

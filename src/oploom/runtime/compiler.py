@@ -38,10 +38,18 @@ def lower(program: Program, placer: Placer, quant: str, fusion: bool) -> Lowered
     layers = 1 + max((node.layer or 0 for node in written), default=0)
 
     def place(node: Node) -> Device:
-        # The compiler's own nodes do not depend on the caller's choice of devices.
-        if isinstance(node.op, CheckIndices | Copy | Overwrite):
+        # Indices are checked whatever the caller's choice of devices.
+        if isinstance(node.op, CheckIndices):
             return placer.first_to_accept([node], layers) or _HOST
         return placer.place([node], layers)
+
+    def place_copy(node: Node, user: Device) -> Device:
+        """A copy that closes or restores gaps runs beside the kernel that needs it, if it can."""
+        for device in [user, *(each for each in placer.devices if each.has_host_memory)]:
+            entry = device.implementation(node.op)
+            if entry and device.can_run(node) and entry.takes_strides(node, 0):
+                return device
+        return _HOST
 
     def is_runnable(fused: Node, parts: list[Node]) -> bool:
         """Fusion must neither move work to another device nor join two layers' devices."""
@@ -51,14 +59,15 @@ def lower(program: Program, placer: Placer, quant: str, fusion: bool) -> Lowered
         )
 
     drop_unused(program)
-    gather_early(program)
     if fusion:
         fuse(program, is_runnable)
+    gather_early(program)
     checked = guard_indices(program)
     fused: dict[Node, Device] = {}
     for node in program.nodes:
         device = place(node)
-        fused |= {n: device if n.op is node.op else place(n) for n in _without_gaps(node, device)}
+        for part in _without_gaps(node, device):
+            fused[part] = device if part.op is node.op else place_copy(part, device)
 
     origins: dict[Node, Node] = {}
     for node, device in fused.items():

@@ -73,10 +73,14 @@ class PackedMatmul(Kernel):
             for tile in tiles(products, target, rows, MAX_STRIPS):
                 sums = tile.start(first_sum if type(products) is Bytes else None)
                 tile.multiply(sums, records, elements, length // products.depth, self._ahead(tile))
-                for row, column, total in tile.cells(sums):
+                # Loaded once here: LLVM cannot tell that the stores below leave them alone.
+                scales = [
+                    strip.scales(strips[tile.strip + s], span).load() for s in range(tile.strips)
+                ]
+                for i, (row, column, total) in enumerate(tile.cells(sums)):
                     cell = totals + row * PANEL + column
                     if isinstance(products, Bytes):
-                        scaled = total.to(F32) * strip.scales(strips[column // LANES], span).load()
+                        scaled = total.to(F32) * scales[i % tile.strips]
                         cell.store(0, fma(scaled, depth.scale(records[row])[0], cell.load()))
                     else:
                         cell.store(0, total + cell.load())
