@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from oploom.engine.results import Usage as Usage
     from oploom.graph import GraphBuilder as GraphBuilder
     from oploom.graph.fusion import register_fusion as register_fusion
+    from oploom.inspection import inspect as inspect
     from oploom.models import register_model as register_model
     from oploom.ops import Operator as Operator
     from oploom.ops import Quantized as Quantized
@@ -50,6 +51,7 @@ _EXPORTS = {
     "engine.logprobs": ["TokenLogprob"],
     "engine.results": ["Completion", "Delta", "Usage"],
     "graph": ["GraphBuilder"],
+    "inspection": ["inspect"],
     "ops": ["Operator", "Quantized"],
     "runtime": ["Device", "Executor", "Implementation", "KernelContext", "Plan", "Slot"],
     "tensor": ["Dim", "Layout", "Tensor", "TensorList", "TensorType"],

@@ -1,6 +1,7 @@
 """The flags that mirror the Python interface: the arguments of `load`, and a request's options."""
 
 import json
+import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from typing import Any
@@ -26,13 +27,30 @@ def _parse_json(text: str) -> Any:
         raise ArgumentTypeError(f"not valid JSON ({error})") from None
 
 
+def _parse_device(text: str) -> str | dict[str, float]:
+    """A name, or a map such as "cuda:0,1=3,cpu=1", where a name may itself hold commas."""
+    if "=" not in text:
+        return text
+    entry = r"\s*([^\s=,:]+(?::[\d,]+)?)\s*=\s*(\d+(?:\.\d*)?|\.\d+)\s*"
+    if not re.fullmatch(f"{entry}(?:,{entry})*", text):
+        raise ArgumentTypeError(f"{text!r} is not a map of weights, such as reference=1,cpu=3")
+    entries = re.findall(entry, text)
+    if len(dict(entries)) < len(entries):
+        raise ArgumentTypeError(f"{text!r} names a device twice")
+    return {name: float(weight) for name, weight in entries}
+
+
 def _valued(kind: Callable[[str], Any], metavar: str, text: str, **more: Any) -> Settings:
     return {"type": kind, "metavar": metavar, "help": text, **more}
 
 
 _LOADING = {
     "quant": _valued(str, "KIND", "int8, none (the stored precision) or auto"),
-    "device": _valued(str, "NAME", "cpu, reference (NumPy, float32) or auto"),
+    "device": _valued(
+        _parse_device,
+        "NAME",
+        "cpu, reference (NumPy, float32), auto, or shares of the layers, as in reference=1,cpu=3",
+    ),
     "threads": _valued(at_least(1), "N", "by default, one for each core available"),
     "context": _valued(at_least(1), "N", "the most tokens in a prompt and its reply"),
     "revision": _valued(str, "NAME", "a branch, tag or commit of the repo"),
