@@ -39,7 +39,9 @@ def flat(value: Value) -> Value:
     """With one axis, so that the kernel is not specialised to the others."""
     if value.type.dim:
         return value
-    return value.view(value.type.with_shape(math.prod(value.type.max_shape)))
+    # Kernels take their size from this, so room after the last row must not count.
+    shape = value.type.shape if value.type.is_contiguous else value.type.max_shape
+    return value.view(value.type.with_shape(math.prod(shape)))
 
 
 def on_flat(node: Node, kernel: Kernel) -> Node:
