@@ -23,7 +23,7 @@ def collect(data: Any, tensors: list[Tensor]) -> Any:
         parts = collect([_as_tensor(data.codes), _as_tensor(data.scales)], tensors)
         return Dequantize(data.width, data.group), parts
     if isinstance(data, list | tuple) and all(
-        x is None or getattr(x, "ndim", isinstance(x, Tensor)) for x in data
+        x is None or (hasattr(x, "shape") and not isinstance(x, np.generic)) for x in data
     ):
         return list, *(collect(each, tensors) for each in data)
     tensors.append(tensor := _as_tensor(data))
