@@ -16,6 +16,8 @@ from oploom.ops import Operator
 from oploom.runtime import Device, Implementation
 from oploom.runtime.numpy_device import NUMPY_BODY
 
+_latest: dict[str, type[Operator]] = {}
+
 
 def register_operator(
     kind: type[Operator],
@@ -37,15 +39,21 @@ def register_operator(
     entries = dict(kernels or {})
     if cpu is not None:
         entries["cpu"] = one_kernel(lambda op, node: _checked(cpu(op), op))
-    elif kind.run is not Operator.run and kind.key() not in CpuDevice.operators:
+    elif kind.run is not Operator.run and not _has_cpu_entry(kind):
         entries.setdefault("cpu", NUMPY_BODY)
     additions = [(_table_holder(name), _only_for(kind, entry)) for name, entry in entries.items()]
     for holder, entry in additions:
         holder.operators = {**holder.operators, kind.key(): entry}
+    _latest[kind.key()] = kind
     if parameters is not None:
         PARAMETER_TYPES[parameters] = lambda given: _configured(kind, given)
     kept_plan.cache_clear()
     return kind
+
+
+def _has_cpu_entry(kind: type[Operator]) -> bool:
+    """Not so if the entry is for an earlier definition, as in a notebook."""
+    return kind.key() in CpuDevice.operators and _latest.get(kind.key(), kind) is kind
 
 
 def _table_holder(device: str | Device) -> Any:

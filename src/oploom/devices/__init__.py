@@ -29,9 +29,9 @@ def register_device(device: Any) -> Any:
 
 
 def find_device(device: str | Device, threads: int | None = None) -> Device:
+    load_plugins()
     if isinstance(device, Device):
         return device
-    load_plugins()
     kind, ids = split_name(device)
     if kind in ("auto", "cpu"):
         from oploom.devices.cpu import CpuDevice
@@ -44,7 +44,9 @@ def find_device(device: str | Device, threads: int | None = None) -> Device:
         made = _factories[kind]()
         made.ids = ids or made.ids
         _instances[device] = _instances.setdefault(made.name, made)
-    return _instances[device]
+    found = _instances[device]
+    found.ids = ids or found.ids  # One registered instance serves every name of its type.
+    return found
 
 
 def executor_for(device: Any, threads: int | None = None) -> Executor:
@@ -53,11 +55,14 @@ def executor_for(device: Any, threads: int | None = None) -> Executor:
         raise DeviceError(f"threads must be a whole number from 1 up, not {threads!r}.")
     if isinstance(device, Executor):
         return device
-    shares = device if isinstance(device, Mapping) else {device: 1}
-    devices = [find_device(name, threads) for name in shares] or [find_device("auto", threads)]
-    device_map = {each.name: weight for each, weight in zip(devices, shares.values(), strict=False)}
+    names = list(device) if isinstance(device, Mapping) else [device]
+    devices = [find_device(name, threads) for name in names or ["auto"]]
+    if len({each.name for each in devices}) < len(devices):
+        raise DeviceError(f"The device map {device!r} names one device twice.")
+    shares = device.values() if isinstance(device, Mapping) else ()
+    device_map = dict(zip(devices, shares, strict=False))
     if (types := {each.type for each in devices}) != {"reference"}:
         devices += [
             find_device(name, threads) for name in ("cpu", "reference") if name not in types
         ]
-    return Executor(devices, device_map if isinstance(device, Mapping) else None)
+    return Executor(devices, device_map)

@@ -45,8 +45,7 @@ class _Inliner:
             if isinstance(step, View):
                 named[step.name] = _view(named[step.source], step, self._prefix + step.name)
             else:
-                results = self._call(step, [named[name] for name in step.inputs])
-                named.update(zip(step.outputs, results, strict=True))
+                named |= self._call(step, [named[name] for name in step.inputs])
         if graph.shape_function is not None:
             promised = graph.shape_function(*map(_types, inputs))
             actual = [_types(named[name]) for name in graph.outputs]
@@ -56,12 +55,16 @@ class _Inliner:
                 )
         return named
 
-    def _call(self, call: Call, inputs: list[Argument]) -> Sequence[Argument]:
+    def _call(self, call: Call, inputs: list[Argument]) -> dict[str, Argument]:
+        """What the names that it writes stand for afterwards."""
         name, op = self._prefix + ",".join(call.outputs), call.operation
         layer = self._layer if call.layer is None else call.layer
         if isinstance(op, Graph):
             named = _Inliner(self._nodes, f"{name}/", layer).inline(op, inputs)
-            return [named[output] for output in op.outputs]
+            # It may grow or permute an input without listing that among its outputs.
+            passed = zip(call.inputs, op.inputs, inputs, strict=True)
+            changed = {outer: named[inner] for outer, inner, was in passed if named[inner] != was}
+            return changed | dict(zip(call.outputs, map(named.get, op.outputs), strict=True))
         batch = object() if isinstance(op, Batch) else None
 
         def apply(plain: Operator, *values: Any) -> Any:
@@ -77,13 +80,13 @@ class _Inliner:
         try:
             if isinstance(op, Batch):
                 _require_independent(op, inputs)
-                return [op.expand(apply, lambda value: value.type.dense, *inputs)]
+                return {call.outputs[0]: op.expand(apply, lambda value: value.type.dense, *inputs)}
             results: list[Value] = apply(op, *inputs)
         except TensorError as error:
             raise TensorError(f"At node {name!r}: {error}") from None
         for value, output in zip(results[op.in_place :], call.outputs[op.in_place :], strict=True):
             value.name = self._prefix + output
-        return results
+        return dict(zip(call.outputs, results, strict=True))
 
 
 def _require_independent(op: Batch, inputs: list[Argument]) -> None:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from oploom.errors import GraphError
 from oploom.graph.program import Node, Program, Uses, Value
+from oploom.graph.signatures import check_input_count
 from oploom.ops import Add, AddTo, Linear, Multiply, MulTo, Operator, RMSNorm, Rope, Silu, Swiglu
 from oploom.ops.fused import FusedLinear, LinearInputs, Rotated
 from oploom.ops.paged import Paged
@@ -26,6 +27,8 @@ def register_fusion(chain: Sequence[type[Operator]], fused: Callable[..., Operat
     `fused` gets the chain's operators, and gives one for all, or None to leave them. Its inputs are
     those of the first, then the other inputs of each later one, in order.
     """
+    if not all(isinstance(kind, type) and issubclass(kind, Operator) for kind in chain):
+        raise GraphError(f"A chain lists subclasses of Operator, not {chain!r}.")
     if len(chain) < 2 or any(kind.in_place or kind.output_count != 1 for kind in chain):
         raise GraphError("A chain has two or more operators, each with one output, not in place.")
 
@@ -42,6 +45,9 @@ def register_fusion(chain: Sequence[type[Operator]], fused: Callable[..., Operat
         op = fused(*(each.op for each in nodes)) if is_hidden else None
         if op is None:
             return None
+        if not isinstance(op, Operator):
+            raise GraphError(f"A fusion rule must give an operator or None, not {op!r}.")
+        check_input_count(op, len(inputs))
         result = Node.infer(node.name, op, inputs, node.layer)
         if op.in_place or [v.type for v in result.outputs] != [v.type for v in node.outputs]:
             raise GraphError(f"{op.name} does not give the outputs of the chain that it replaces.")

@@ -6,8 +6,23 @@ from typing import Any, Protocol
 from oploom.errors import CheckpointError, UnsupportedModelError
 from oploom.host.plugins import load_plugins
 from oploom.models.config import Config
-from oploom.models.decoder import Decoder, DecoderBuilder
+from oploom.models.decoder import Activation, Decoder, DecoderBuilder, Scope
 from oploom.models.llama import Llama
+from oploom.models.rope import read_rotation
+
+__all__ = [
+    "Activation",
+    "Config",
+    "Decoder",
+    "DecoderBuilder",
+    "Family",
+    "Llama",
+    "Scope",
+    "build_decoder",
+    "family_for",
+    "read_rotation",
+    "register_model",
+]
 
 
 class Family(Protocol):

@@ -21,7 +21,7 @@ STEP_INPUTS = ("tokens", "positions", "sequences", "page_table", "wanted")
 class Cache:
     kv_heads: int
     head_size: int
-    layer: int | None
+    layer: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,18 +71,20 @@ class DecoderBuilder:
         self._weights: dict[str, tuple[int, ...]] = {}
         self._tables: dict[str, np.ndarray[Any, Any]] = {}
         self._caches: dict[str, Cache] = {}
-        self._layer: int | None = None
+        self._layer = 0
         self._layers = 0
         self._angles: dict[Rotation, str] = {}
         # A GraphBuilder starts from its inputs, and these are known only at the end.
         self._steps: list[Callable[[GraphBuilder], None]] = []
 
     def layers(self, scope: Scope, count: int) -> Iterator[Scope]:
-        """The scope of each layer. What is added meanwhile belongs to it, for a device map."""
+        """The scope of each layer. What is added meanwhile belongs to it, for a device map.
+
+        The embedding goes with the first layer and the head with the last, so they add no border.
+        """
         for index in range(count):
             self._layer, self._layers = self._layers, self._layers + 1
             yield scope / index
-        self._layer = None
 
     def weight(self, scope: Scope, *shape: int) -> str:
         if scope.name not in self.stored:

@@ -6,8 +6,12 @@ from oploom.models.rope import read_rotation
 
 
 class Llama:
+    """A related family can subclass it, and override `architectures`, `attention` or `mlp`."""
+
+    architectures: tuple[str, ...] = ("LlamaForCausalLM", "LLaMAForCausalLM")
+
     def __init__(self, config: Config) -> None:
-        config.only("architectures", ["LlamaForCausalLM"], ["LLaMAForCausalLM"])
+        config.only("architectures", *([name] for name in self.architectures))
         config.only("hidden_act", "silu", "swish")
         config.only("is_causal", True)
         config.only("rope_interleaved", False)

@@ -1,6 +1,5 @@
 """From what callers pass to tensors, and to the values of a program."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -33,8 +32,11 @@ def collect(data: Any, tensors: list[Tensor]) -> Any:
     return described.shape, described.dtype
 
 
-def with_dim(name: str, key: Any, dim: Dim, lengths: dict[Dim, int]) -> Hashable:
+def with_dim(name: str, key: Any, dim: Dim, lengths: dict[Dim, int]) -> tuple[Any, ...]:
     """The key of a tensor whose leading axis varies. Its length goes into `lengths`."""
+    if key and type(held := key[0]) is TensorType and not held.capacity:  # On a device, or pinned.
+        shape, _ = with_dim(name, (held.shape, held.dtype), dim, lengths)
+        return held.with_shape(*shape), *key[1:]
     if not key or type(shape := key[0]) is not tuple or not shape:
         raise TensorError(f"{name!r} has the Dim {dim}, so it must be a plain tensor with an axis.")
     if shape[0] > dim.limit:

@@ -39,14 +39,9 @@ def compute_constants(lowered: Lowered, store: Store, uploaded: dict[Any, Tensor
     constants = computed_constants(lowered)
     makers = {value.storage: node for node in lowered.setup for value in node.outputs}
 
-    def steps_to(value: Value) -> dict[Node, None]:
-        node = makers.get(value.storage)
-        earlier = [step for each in node.inputs for step in steps_to(each)] if node else []
-        return dict.fromkeys([*earlier, node] if node else [])
-
     def produce() -> Iterator[Array]:
         for value in constants:
-            [result] = _run_once(list(steps_to(value)), value, lowered.devices)
+            [result] = _run_once(_steps_to(value, makers), value, lowered.devices)
             yield result.numpy().reshape(-1).view(UINT8)
             yield np.zeros(aligned(result.nbytes) - result.nbytes, UINT8)
 
@@ -64,6 +59,13 @@ def computed_constants(lowered: Lowered) -> list[Value]:
     read = {value.storage for node in lowered.program.nodes for value in node.inputs}
     read.update(lowered.uploads.values())
     return [v.storage for node in lowered.setup for v in node.outputs if v.storage in read]
+
+
+def _steps_to(value: Value, makers: dict[Value, Node]) -> list[Node]:
+    if (node := makers.get(value.storage)) is None:
+        return []
+    earlier = (step for each in node.inputs for step in _steps_to(each, makers))
+    return [*dict.fromkeys(earlier), node]
 
 
 def _run_once(nodes: list[Node], result: Value, devices: dict[Node, Device]) -> list[Tensor]:
@@ -84,7 +86,7 @@ def _run_once(nodes: list[Node], result: Value, devices: dict[Node, Device]) -> 
 def _upload(uploads: dict[Value, Value], uploaded: dict[Any, Tensor]) -> None:
     for replica, source in uploads.items():
         assert source.data is not None
-        key = source.data.data_ptr, source.type, replica.home
+        key = source.home, source.data.data_ptr, source.type, replica.home
         if key not in uploaded:
             # The source stays alive with its replica, so that its address is not used again.
             uploaded[key, "source"], uploaded[key] = (

@@ -1,11 +1,12 @@
 """What a kernel sees of the plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from oploom.errors import TensorError
 from oploom.ops import Operator
 from oploom.runtime.slots import Slot, close_all
 from oploom.tensor import Size, Tensor, TensorType
@@ -26,7 +27,9 @@ class NodeInfo:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return dict(vars(self.operator))
+        op = self.operator
+        names = [each.name for each in fields(op)] if is_dataclass(op) else vars(op)
+        return {name: getattr(op, name) for name in names}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +83,17 @@ class KernelContext:
     def input_string(self, index: int) -> str | None:
         """An input that holds text, as a string, as bytes or as a tensor of chars."""
         value = self.input_value(index)
+        if value is None or isinstance(value, str):
+            return value
+        if isinstance(value, Tensor):
+            value = value.copied_to(None).numpy()
         if isinstance(value, np.ndarray):
-            value = value.tobytes()
-        return value.decode() if isinstance(value, bytes) else value
+            value = value.tobytes() if value.itemsize == 1 else None
+        try:
+            return str(value, "utf-8")
+        except (TypeError, UnicodeError):
+            where = f" of node {self.node.name!r}" if self.node else ""
+            raise TensorError(f"Input {index}{where} does not hold UTF-8 text.") from None
 
     def type_now(self, described: TensorType) -> TensorType:
         """With the length that a Dim has in this call."""

@@ -1,5 +1,6 @@
 """What a device must do to take part in a plan."""
 
+import ctypes
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +15,13 @@ from oploom.host.memory import reserve
 from oploom.ops import Operator
 from oploom.ops.paged import plain_cache_type
 from oploom.runtime.context import KernelContext
-from oploom.tensor import Array, Tensor, TensorType
+from oploom.tensor import Array, Tensor, TensorType, address_of
 
 Segment: TypeAlias = Callable[[list[float] | None], None]
 """Runs some kernels. Given a list, it adds the seconds that each took."""
 PythonKernel: TypeAlias = Callable[[KernelContext], object]
+
+_host_blocks: dict[int, Array] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,18 +104,30 @@ class Device:
         return Tensor(np.asarray(reserve(wanted.nbytes, sparse))).carve(0, wanted)
 
     def allocate_bytes(self, size: int) -> int:
-        """The address of new memory, aligned to 64 bytes."""
-        raise self._lacks("allocate_bytes")
+        """The address of new memory, aligned to 64 bytes. `size` may be 0."""
+        self._require_host_memory("allocate_bytes")
+        block = np.asarray(reserve(max(size, 1)))
+        _host_blocks[address_of(block)] = block
+        return address_of(block)
 
     def free(self, address: int) -> None:
-        raise self._lacks("free")
+        self._require_host_memory("free")
+        if _host_blocks.pop(address, None) is None:
+            raise DeviceError(f"The {self.name} device has no allocation at {address:#x}.")
 
     def copy_from_host(self, address: int, data: Array) -> None:
         """`data` is a contiguous array of bytes, and `address` may lie inside an allocation."""
-        raise self._lacks("copy_from_host")
+        self._require_host_memory("copy_from_host")
+        ctypes.memmove(address, data.tobytes(), data.nbytes)
 
     def copy_to_host(self, data: Array, address: int) -> None:
-        raise self._lacks("copy_to_host")
+        self._require_host_memory("copy_to_host")
+        copied = np.frombuffer(ctypes.string_at(address, data.nbytes), data.dtype)
+        data[...] = copied.reshape(data.shape)
+
+    def _require_host_memory(self, call: str) -> None:
+        if not self.has_host_memory:
+            raise self._lacks(call)
 
     def _kernel(self, context: KernelContext) -> PythonKernel:
         assert context.node is not None

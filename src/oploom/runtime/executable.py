@@ -13,7 +13,7 @@ from oploom.host.locks import ForkSafeLock
 from oploom.host.memory import reserve
 from oploom.runtime.context import KernelContext, KernelInfo, NodeInfo, leading_size
 from oploom.runtime.device import Device
-from oploom.runtime.slots import adjacent_slots, close_all
+from oploom.runtime.slots import adjacent_slots, close_all, take_back
 from oploom.tensor import UINT8, Dim, Tensor, TensorType
 
 
@@ -82,8 +82,7 @@ class Executable:
                     for slot, view in self._results
                 ]
             finally:
-                for slot in self._passed:
-                    slot.lend(None, 0)
+                take_back(self._passed)
 
     def close(self) -> None:
         """Run the deleters of all slots. That also happens when the executable is dropped."""

@@ -15,7 +15,7 @@ class NumpyDevice(Device):
     type = "reference"
 
     def implementation(self, op: Operator) -> Implementation | None:
-        return None if op.__class__.run is Operator.run else _NUMPY
+        return None if op.__class__.run is Operator.run else NUMPY_BODY
 
 
 def run_numpy(context: KernelContext) -> None:
@@ -39,4 +39,4 @@ def _accepts(node: Node) -> bool:
     return node.op.can_run(*(each.dense for each in node.input_types))
 
 
-_NUMPY = Implementation(run_numpy, _accepts, takes_strides=lambda node, position: True)
+NUMPY_BODY = Implementation(run_numpy, _accepts, takes_strides=lambda node, position: True)

@@ -102,6 +102,7 @@ class Plan:
     def close(self) -> None:
         """Free the workspaces and whatever else the slots hold."""
         with self._lock:
+            self._uploaded.clear()
             while self._specialized:
                 self._specialized.popitem()[1].executable.close()
 

@@ -99,6 +99,14 @@ def close_all(slots: Iterable[Slot]) -> None:
             stack.callback(slot.close)
 
 
+def take_back(slots: list[Slot]) -> None:
+    """A `close_all` that is quick for lent slots, on which a kernel seldom sets a deleter."""
+    for slot in slots:
+        if slot._deleter is not None:
+            return close_all(slots)
+        slot._value, slot._word.value = None, 0
+
+
 def _release(value: Any) -> None:
     if release := getattr(value, "close", None) or getattr(value, "release", None):
         release()
