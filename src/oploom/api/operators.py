@@ -41,7 +41,8 @@ def run(operation: Any, *inputs: Any, device: Any = "auto") -> Any:
     """
     if device in ("auto", "cpu") and type(operation).__module__.startswith("oploom.ops."):
         return kept_plan(operation, device, os.environ.get("OPLOOM_CPU_TARGET"))(*inputs)
-    return compile(operation, device)(*inputs)
+    with compile(operation, device) as plan:
+        return plan(*inputs)
 
 
 @lru_cache(maxsize=32)

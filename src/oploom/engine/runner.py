@@ -60,7 +60,9 @@ class Runner:
         first = executor.devices[0]
         self.device_name = ", ".join(each.name for each in executor.mapped) or first.name
         self.threads = max(each.threads for each in executor.devices)
-        self.quant = first.quants[0] if quant == "auto" else quant
+        choices = (each.quants[0] for each in executor.mapped or [first])
+        smallest = next((each for each in choices if each != "none"), "none")
+        self.quant = smallest if quant == "auto" else quant
         executor.offering(self.quant)
 
         decoder = _decoder_of(checkpoint)
@@ -104,7 +106,9 @@ class Runner:
         def store(
             description: str, produce: Callable[[], Iterable[Array]], size: int
         ) -> memoryview:
-            key, label = checkpoint.fingerprint + description, f"{checkpoint.name} ({self.quant})"
+            tables = [table.tobytes() for table in decoder.tables.values()]
+            key = f"{checkpoint.fingerprint} {description} {tables}"
+            label = f"{checkpoint.name} ({self.quant})"
             return disk_cache.fetch("weights", key, label, produce, size)
 
         constants = weights | decoder.tables | caches

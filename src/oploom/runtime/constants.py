@@ -61,6 +61,11 @@ def computed_constants(lowered: Lowered) -> list[Value]:
     return [v.storage for node in lowered.setup for v in node.outputs if v.storage in read]
 
 
+def is_described_whole(lowered: Lowered) -> bool:
+    """Whether a store may keep the constants: the description lacks other packages' code."""
+    return all(type(node.op).__module__.startswith("oploom.") for node in lowered.setup)
+
+
 def _steps_to(value: Value, makers: dict[Value, Node]) -> list[Node]:
     if (node := makers.get(value.storage)) is None:
         return []

@@ -13,7 +13,7 @@ from oploom.graph.workspace import plan_workspace
 from oploom.host.locks import ForkSafeLock
 from oploom.runtime.arguments import collect, declare, with_dim
 from oploom.runtime.compiler import Lowered, lower
-from oploom.runtime.constants import Store, compute_constants, remembering
+from oploom.runtime.constants import Store, compute_constants, is_described_whole, remembering
 from oploom.runtime.executable import Executable
 from oploom.runtime.placement import Placer
 from oploom.tensor import Dim, Tensor, TensorList
@@ -60,7 +60,8 @@ class Plan:
         self._quant = quant
         self._dims = dict(dims or {})
         self._fusion = fusion
-        self._store = store or remembering()
+        self._store = store
+        self._in_memory = remembering()
         self._uploaded: dict[Any, Tensor] = {}
         self._lock = ForkSafeLock()
         self._graphs: dict[int, tuple[Graph, list[str]]] = {}
@@ -127,7 +128,8 @@ class Plan:
             if (ready := self._specialized.get(signature)) is None:
                 program, outputs = self._flatten(signature)
                 lowered = lower(program, self._placer, self._quant, self._fusion)
-                compute_constants(lowered, self._store, self._uploaded)
+                store = self._store if is_described_whole(lowered) else None
+                compute_constants(lowered, store or self._in_memory, self._uploaded)
                 lengths = [len(out) if isinstance(out, list) else None for out in outputs]
                 ready = Specialized(lowered, Executable(lowered.program, lowered.devices), lengths)
                 if len(self._specialized) == _KEPT_SIGNATURES:
