@@ -6,14 +6,14 @@ import ctypes
 import enum
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from oploom.errors import DeviceError, TensorError
 from oploom.tensor import dlpack
-from oploom.tensor.dtypes import BFLOAT16, FLOAT32, UINT8, Array, DType, as_dtype
+from oploom.tensor.dtypes import BFLOAT16, CHAR, FLOAT32, UINT8, Array, DType, as_dtype
 from oploom.tensor.memory import Allocator, DeviceMemory, named_device
 from oploom.tensor.types import TensorType
 
@@ -35,7 +35,7 @@ class _Filler:
     def __init__(self, make: Any) -> None:
         self._make = make
 
-    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+    def __get__(self, tensor: Tensor | None, owner: type) -> Callable[..., Tensor]:
         def method(data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Tensor:
             made: Tensor = self._make(data, shape, dtype)
             return made if tensor is None else tensor.become(made)
@@ -50,7 +50,7 @@ class Tensor:
     One that is `pinned` stays on the host, and so do the operators that use it.
     """
 
-    __slots__ = ("_storage", "_type", "layout", "pinned")
+    __slots__ = ("_layout", "_storage", "_type", "pinned")
 
     def __init__(
         self,
@@ -64,20 +64,30 @@ class Tensor:
             raise TensorError("Only contiguous data can be shared; use Tensor.copy.")
         self._storage = storage
         self._type = described  # None for a tensor that is just its array.
-        self.layout = layout
+        self._layout = layout
         self.pinned = False
 
     @_Filler
     @staticmethod
     def share(data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Tensor:
         """Alias an array, a buffer or anything with DLPack, and keep it alive."""
-        return Tensor(_interpret(as_array(data), shape, dtype))
+        return Tensor(_interpret(_values(data, dtype), shape, dtype))
 
     @_Filler
     @staticmethod
     def copy(data: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Tensor:
         """Own an independent copy. It never writes into a buffer that was shared before."""
-        return Tensor(_interpret(as_array(data).copy(order="C"), shape, dtype))
+        return Tensor(_interpret(_values(data, dtype).copy(order="C"), shape, dtype))
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @layout.setter
+    def layout(self, layout: Layout) -> None:
+        if not isinstance(layout, Layout):
+            raise TensorError(f"A layout is one of {', '.join(map(str, Layout))}, not {layout!r}.")
+        self._layout = layout
 
     @property
     def type(self) -> TensorType:
@@ -135,7 +145,8 @@ class Tensor:
         shape, room = self.shape, list(self.capacity)
         is_shape = isinstance(capacity, Sequence)
         rank = len(capacity) if isinstance(capacity, Sequence) else len(shape)
-        if not -rank <= axis < rank or (rank != len(shape) and 0 not in shape):
+        is_axis = isinstance(axis, int | np.integer) and -rank <= axis < rank
+        if not is_axis or (rank != len(shape) and 0 not in shape):
             raise TensorError(f"Cannot reserve {capacity} on axis {axis} of {self.type}.")
         wanted = list(_sizes(capacity if is_shape else [capacity]))
         if not is_shape:
@@ -163,6 +174,7 @@ class Tensor:
         """A copy in the memory of a device, or of the host."""
         copy = Tensor.empty(self.type, home)
         copy.fill_from(self)
+        copy._layout = self._layout
         return copy
 
     @staticmethod
@@ -186,7 +198,7 @@ class Tensor:
 
     def described_as(self, described: TensorType) -> Tensor:
         """The start of its memory as another tensor of the same dtype."""
-        return Tensor(self._storage, self.layout, described)
+        return Tensor(self._storage, self._layout, described)
 
     def carve(self, offset: int, described: TensorType) -> Tensor:
         """A part of its memory, `offset` bytes in, as the largest tensor of a type."""
@@ -235,6 +247,8 @@ def as_array(data: Any) -> Array:
     """The values of an array, a host tensor, a buffer or nested lists, shared where possible."""
     if isinstance(data, bytes):
         return np.frombuffer(data, UINT8)
+    if isinstance(data, str):
+        return np.frombuffer(data.encode(), CHAR)
     if data is None:
         raise TensorError("A tensor needs data, got None.")
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
@@ -244,6 +258,17 @@ def as_array(data: Any) -> Array:
         return np.asarray(data)
     except (TypeError, ValueError) as error:
         raise TensorError(f"Cannot make a tensor of this {type(data).__name__}: {error}") from None
+
+
+def _values(data: Any, dtype: Any) -> Array:
+    """Python's numbers have no bytes to relabel, so they are converted to the dtype."""
+    if dtype is None or not isinstance(data, list | tuple | int | float):
+        return as_array(data)
+    element = as_dtype(dtype)
+    try:
+        return np.array(data, element)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TensorError(f"Cannot make {element} of this {type(data).__name__}: {error}") from None
 
 
 def _sizes(shape: Any) -> tuple[int, ...]:
@@ -259,7 +284,14 @@ def _interpret(array: Array, shape: Sequence[int] | None, dtype: Any) -> Array:
     if (shape is None and dtype is None) or not array.flags.c_contiguous:
         return array
     element = own_dtype if dtype is None else as_dtype(dtype)
+    if element != own_dtype and all(x.kind == "f" or x == BFLOAT16 for x in (element, own_dtype)):
+        raise TensorError(
+            f"A dtype only relabels bytes, which would garble {own_dtype} as {element}. "
+            "Convert the data with astype first."
+        )
     if shape is None:
+        if array.nbytes % element.itemsize:
+            raise TensorError(f"{array.nbytes} bytes are not a whole number of {element}.")
         same_width = element.itemsize == own_dtype.itemsize
         shape = array.shape if same_width else (array.nbytes // element.itemsize,)
     wanted = TensorType(_sizes(shape), element)

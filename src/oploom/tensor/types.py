@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from oploom.errors import TensorError
-from oploom.tensor.dtypes import DType
+from oploom.tensor.dtypes import DType, as_dtype
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +19,11 @@ class Dim:
 
     name: str
     limit: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.limit, Integral) or self.limit < 1:
+            raise TensorError(f"The Dim {self} needs a limit of 1 or more, not {self.limit!r}.")
+        object.__setattr__(self, "limit", int(self.limit))
 
     def __repr__(self) -> str:
         return self.name
@@ -35,11 +43,21 @@ class TensorType:
     capacity: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        if any(type(size) is not int or size < 0 for size in self.fixed_shape):
+        if not isinstance(self.dtype, np.dtype):
+            object.__setattr__(self, "dtype", as_dtype(self.dtype))
+        if type(self.shape) is tuple and all(type(n) is int and n >= 0 for n in self.fixed_shape):
+            return
+        if isinstance(self.shape, list):
+            object.__setattr__(self, "shape", tuple(self.shape))
+        if not isinstance(self.shape, tuple) or not all(
+            isinstance(size, Integral) and size >= 0 for size in self.fixed_shape
+        ):
             raise TensorError(
                 f"{self.shape} is not a shape: sizes are integers of 0 or more, "
                 "and only the first may vary."
             )
+        sizes = (size if isinstance(size, Dim) else int(size) for size in self.shape)
+        object.__setattr__(self, "shape", tuple(sizes))
 
     def __repr__(self) -> str:
         room = f" with room for {list(self.capacity)}" if self.capacity else ""
