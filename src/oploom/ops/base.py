@@ -38,7 +38,10 @@ class Operator:
             if kinds[0] in (int, float) and not (value is None and NoneType in kinds):
                 is_valid = isinstance(value, Integral if kinds[0] is int else Real)
                 self.require(is_valid, f"{field.name} as {kinds[0].__name__}, got {value!r}")
-                object.__setattr__(self, field.name, kinds[0](value))
+                try:
+                    object.__setattr__(self, field.name, kinds[0](value))
+                except OverflowError:
+                    self.require(False, f"{field.name} within the range of a float")
 
     @property
     def name(self) -> str:
@@ -105,7 +108,9 @@ class Operator:
 
     def require_width(self, x: TensorType) -> int:
         """The length of the last axis, which must be fixed and not empty."""
-        self.require(x.fixed_shape and x.shape[-1], f"a last axis of fixed length, got {x}")
+        self.require(
+            x.fixed_shape and x.shape[-1], f"a last axis of fixed length, 1 or more, got {x}"
+        )
         return x.fixed_shape[-1]
 
 

@@ -44,9 +44,9 @@ class GeluNew(Unary):
     """GELU, in its approximation by tanh."""
 
     def run(self, x: Array) -> Array:
-        y: Array = wide(x)
+        z = wide(x)
         with np.errstate(over="ignore"):
-            y = 0.5 * y * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y * y * y)))
+            y: Array = 0.5 * z * (1 + np.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z * z * z)))
         return y.astype(x.dtype)
 
 

@@ -16,6 +16,7 @@ class RMSNorm(Operator):
 
     def infer_shape(self, x: TensorType, weight: TensorType) -> TensorType:
         self.require_floats(x=x, weight=weight)
+        self.require(self.eps >= 0, f"an eps of 0 or more, got {self.eps}")
         width = self.require_width(x)
         self.require(weight.shape == (width,), f"a weight of shape [{width}], got {weight}")
         return x
@@ -38,6 +39,7 @@ class LayerNorm(Operator):
 
     def infer_shape(self, x: TensorType, gamma: TensorType, beta: TensorType) -> TensorType:
         self.require_floats(x=x, gamma=gamma, beta=beta)
+        self.require(self.eps >= 0, f"an eps of 0 or more, got {self.eps}")
         width = x.shape[self.require_axis(x, self.axis)]
         self.require(
             width and gamma.shape == beta.shape == (width,),
@@ -46,10 +48,11 @@ class LayerNorm(Operator):
         return x
 
     def run(self, x: Array, gamma: Array, beta: Array) -> Array:
-        y: Array = np.moveaxis(wide(x), self.axis, -1)
-        y = y - y.mean(axis=-1, keepdims=True)
-        y = y / np.sqrt(np.square(y).mean(axis=-1, keepdims=True) + self.eps)
-        return np.moveaxis(y * wide(gamma) + wide(beta), -1, self.axis).astype(x.dtype)
+        z = np.moveaxis(wide(x), self.axis, -1)
+        z = z - z.mean(axis=-1, keepdims=True)
+        z = z / np.sqrt(np.square(z).mean(axis=-1, keepdims=True) + self.eps)
+        y: Array = np.moveaxis(z * wide(gamma) + wide(beta), -1, self.axis)
+        return y.astype(x.dtype)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from oploom.errors import TensorError
 from oploom.ops.base import Operator, wide
-from oploom.tensor import FLOAT32, UINT8, Array, TensorType, as_array
+from oploom.tensor import FLOAT32, UINT8, Array, TensorType, as_array, as_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,9 @@ class Quantized:
     @classmethod
     def from_floats(cls, weight: Any, kind: str = "int8", group: int | None = None) -> Self:
         """Round to "int8" or "int4", with a scale for each row or each `group` columns."""
-        values = wide(as_array(weight))
+        values = as_array(weight)
+        if as_dtype(values.dtype).kind == "S" or not np.isfinite(values := wide(values)).all():
+            raise TensorError("Only finite numbers can be quantized.")
         if kind not in ("int8", "int4") or values.ndim != 2 or not values.size:
             raise TensorError(
                 f"Cannot quantize shape {values.shape} to {kind!r}, only a matrix to int8 or int4."
@@ -35,9 +37,11 @@ class Quantized:
         if type(group := width if group is None else group) is not int or group < 1:
             raise TensorError(f"A group is a positive number of columns, not {group!r}.")
         peaks = np.maximum.reduceat(np.abs(values), np.arange(0, width, group), axis=1)
-        scales = peaks / (127 if kind == "int8" else 7)
+        largest = 127 if kind == "int8" else 7
+        scales = peaks / largest
         steps = np.where(scales > 0, scales, 1)[:, np.arange(width) // group]
-        codes = np.rint(values / steps).astype(np.int8, order="C")
+        # A subnormal scale is rounded so coarsely that a code could overflow.
+        codes = np.rint(values / steps).clip(-largest, largest).astype(np.int8, order="C")
         if kind == "int4":
             nibbles = np.pad(codes + 8, [(0, 0), (0, width % 2)]).astype(UINT8)
             codes = nibbles[:, ::2] | nibbles[:, 1::2] << 4

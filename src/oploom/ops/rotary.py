@@ -68,7 +68,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class RotatePosition(Operator):
-    """Turn pairs of channels in place, by the rows of sin and cos [P, at least r / 2] that ids pick.
+    """Turn pairs of channels in place, by the rows of sin and cos [P, >= r / 2] that ids pick.
 
     Pair (a, b) becomes (a * cos - b * sin, a * sin + b * cos). r is `rotary_dim`.
     """

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oploom.devices import find_device
+from oploom.errors import GraphError
 from oploom.graph.flatten import leaves
 from oploom.runtime import Device, Executor, Plan
 from oploom.runtime.numpy_device import NumpyDevice
@@ -20,6 +21,8 @@ TOLERANCES = {FLOAT32: 2e-5, FLOAT16: 2e-3, BFLOAT16: 1.6e-2}
 
 def check_operator(device: Device | str, name: str, seeds: Iterable[int] = range(12)) -> int:
     """Raise AssertionError where the device differs. Give the number of uses that it accepted."""
+    if name not in CASES:
+        raise GraphError(f"The suite has no operator {name!r}, only {', '.join(OPERATORS)}.")
     executor, reference, accepted = Executor([find_device(device)]), Executor([NumpyDevice()]), 0
     for seed in seeds:
         op, inputs = CASES[name](Draw.seeded(seed))
@@ -31,8 +34,10 @@ def check_operator(device: Device | str, name: str, seeds: Iterable[int] = range
         where = f"{op} on {types} of {Draw.seeded(seed).dtype}, seed {seed}"
         got, expected = Plan(op, executor)(*inputs), Plan(op, reference)(*twins)
         assert_close(got, expected, f"The result of {where}")
-        tensors = ([x for x in leaves(each) if hasattr(x, "shape")] for each in (inputs, twins))
-        assert_close(*tensors, what=f"The inputs after {where}")
+        ours, theirs = (
+            [x for x in leaves(each) if hasattr(x, "shape")] for each in (inputs, twins)
+        )
+        assert_close(ours, theirs, f"The inputs after {where}")
     return accepted
 
 
