@@ -6,7 +6,7 @@ import numpy as np
 
 import oploom
 from oploom import Operator
-from oploom.kernels import F32, LANES, Kernel, Split, Var, constant, fma, sqrt, sum_lanes, vectors
+from oploom.kernels import F32, LANES, Kernel, Shares, Var, constant, fma, sqrt, sum_lanes, vectors
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class L2NormalizeRows(Kernel):
     eps: float
 
     def task_count(self, x, out):
-        return Split(x.length, cost=x.row_size).task_count
+        return Shares(x.length, cost=x.row_size).task_count
 
     def task(self, index, scratch, target, x, out):
-        with Split(x.length, cost=x.row_size).each(index) as row:
+        with Shares(x.length, cost=x.row_size).each(index) as row:
             squares = Var(constant(0, F32, LANES))
             for at, count in vectors(x.row_size):
                 vector = x.row(row).load(at, count)  # The lanes past `count` are zero.

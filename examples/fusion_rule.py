@@ -6,7 +6,7 @@ import numpy as np
 
 import oploom
 from oploom import GraphBuilder, Operator, ops
-from oploom.kernels import Kernel, Split, gelu, runs
+from oploom.kernels import Kernel, Shares, gelu, runs
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class Geglu(Operator):
 @dataclass(frozen=True)
 class GegluElements(Kernel):
     def task_count(self, gate, up, out):
-        return Split(out.size, cost=1).task_count
+        return Shares(out.size, cost=1).task_count
 
     def task(self, index, scratch, target, gate, up, out):
-        for at, count in runs(*Split(out.size, cost=1).bounds(index)):
+        for at, count in runs(*Shares(out.size, cost=1).bounds(index)):
             a, b = (each.data.load(at, count, lanes=count) for each in (gate, up))
             out.data.store(at, gelu(a) * b)
 

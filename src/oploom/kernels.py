@@ -30,7 +30,7 @@ from oploom.devices.cpu.jit.values import (
     select,
     shuffle,
 )
-from oploom.devices.cpu.kernel import Kernel, Operand, Split
+from oploom.devices.cpu.kernel import Kernel, Operand, Shares
 from oploom.devices.cpu.targets import Target
 
 __all__ = [
@@ -42,7 +42,7 @@ __all__ = [
     "Operand",
     "Pointer",
     "Scratch",
-    "Split",
+    "Shares",
     "Target",
     "Value",
     "Var",

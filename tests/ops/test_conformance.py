@@ -5,7 +5,7 @@ from support.qemu import QemuDevice, needs_qemu
 from support.targets import ALL_TARGETS, every_target
 
 from oploom.devices.cpu import CpuDevice
-from oploom.testing import OPERATORS, check_operator
+from oploom.testing import OPERATORS, check_operator, check_paged
 
 every_operator = pytest.mark.parametrize("name", OPERATORS)
 
@@ -20,6 +20,10 @@ def test_the_default_target_runs_every_use_natively(name):
 def test_every_target_conforms(target, name):
     first = 24 + 3 * ALL_TARGETS.index(target)
     assert check_operator(CpuDevice(3, target), name, range(first, first + 3)) == 3
+
+
+def test_the_paged_operators_conform():
+    assert check_paged("cpu") == 4
 
 
 @needs_qemu

@@ -65,7 +65,10 @@ def test_the_32_core_operators_are_in_the_suite_with_their_defaults():
 
 def test_a_device_is_counted_only_for_what_it_accepts():
     counts = check_device(Toy(Mul=run_numpy), range(3))
-    assert counts == dict.fromkeys(OPERATORS, 0) | {"Mul": 3, "MulBatch": 3}
+    assert counts == dict.fromkeys([*OPERATORS, "CacheWrite", "PagedAttention"], 0) | {
+        "Mul": 3,
+        "MulBatch": 3,
+    }
 
 
 def slightly_off(context):

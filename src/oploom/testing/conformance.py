@@ -12,6 +12,7 @@ from oploom.runtime import Device, Executor, Plan
 from oploom.runtime.numpy_device import NumpyDevice
 from oploom.tensor import BFLOAT16, FLOAT16, FLOAT32, Tensor
 from oploom.testing.cases import CASES, Draw
+from oploom.testing.paged import check_paged
 
 OPERATORS = tuple(CASES)
 
@@ -44,7 +45,8 @@ def check_operator(device: Device | str, name: str, seeds: Iterable[int] = range
 def check_device(device: Device | str, seeds: Iterable[int] = range(12)) -> dict[str, int]:
     """Check every operator. Give the number of uses that the device accepted of each."""
     chosen = list(seeds)
-    return {name: check_operator(device, name, chosen) for name in OPERATORS}
+    accepted = {name: check_operator(device, name, chosen) for name in OPERATORS}
+    return accepted | dict.fromkeys(["CacheWrite", "PagedAttention"], check_paged(device, chosen))
 
 
 def assert_close(got: Any, expected: Any, what: str = "") -> None:

@@ -104,7 +104,7 @@ class Parametric(Kernel):
 
 
 @dataclass(frozen=True, slots=True)
-class Split:
+class Shares:
     """Shares out `items`, each of about `cost` elements, in tasks of a worthwhile size."""
 
     items: Value

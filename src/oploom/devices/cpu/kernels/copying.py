@@ -9,7 +9,7 @@ from oploom.devices.cpu.jit.flow import loop, runs
 from oploom.devices.cpu.jit.maths import ceil_div, transpose
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import Index, Value, minimum, select
-from oploom.devices.cpu.kernel import TASK_ELEMENTS, Numbers, Operand, Parametric, Split
+from oploom.devices.cpu.kernel import TASK_ELEMENTS, Numbers, Operand, Parametric, Shares
 from oploom.devices.cpu.targets import Target
 from oploom.tensor import as_dtype
 
@@ -64,7 +64,7 @@ class CopyBlocks(Parametric):
     transposes: bool
 
     def tasks(self, n: Numbers, *operands: Operand) -> Index:
-        return self._split(n, operands[-1]).task_count
+        return self._shares(n, operands[-1]).task_count
 
     def work(
         self, n: Numbers, index: Value, scratch: Scratch, target: Target, *operands: Operand
@@ -72,7 +72,7 @@ class CopyBlocks(Parametric):
         bits = as_dtype(f"i{min(8, operands[-1].data.dtype.itemsize)}")
         source, out = (operand.data.view(bits) for operand in operands[-2:])
         row_blocks, column_blocks = self._blocks(n)
-        with self._split(n, operands[-1]).each(index) as item:
+        with self._shares(n, operands[-1]).each(index) as item:
             column, rest = item % column_blocks * n.column_block, item // column_blocks
             row, rest = rest % row_blocks * n.row_block, rest // row_blocks
             read = n.source_start + row * n.row_source + column * n.column_source
@@ -108,7 +108,7 @@ class CopyBlocks(Parametric):
     def _blocks(self, n: Numbers) -> tuple[Value, Value]:
         return ceil_div(n.row_size, n.row_block), ceil_div(n.column_size, n.column_block)
 
-    def _split(self, n: Numbers, out: Operand) -> Split:
+    def _shares(self, n: Numbers, out: Operand) -> Shares:
         row_blocks, column_blocks = self._blocks(n)
         items = n.outer_size * row_blocks * column_blocks * (out.length if self.varies else 1)
-        return Split(items, n.row_block * n.column_block)
+        return Shares(items, n.row_block * n.column_block)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from oploom.devices.cpu.jit.flow import vectors
 from oploom.devices.cpu.jit.memory import Scratch
 from oploom.devices.cpu.jit.values import F32, I32, LANES, U8, Index, Value, shuffle
-from oploom.devices.cpu.kernel import Kernel, Operand, Split
+from oploom.devices.cpu.kernel import Kernel, Operand, Shares
 from oploom.devices.cpu.targets import Target
 
 
@@ -16,11 +16,11 @@ class DequantizeRows(Kernel):
     group: int
 
     def task_count(self, codes: Operand, scales: Operand, out: Operand) -> Index:
-        return Split(out.length, out.row_size).task_count
+        return Shares(out.length, out.row_size).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         codes, scales, out = operands
-        with Split(out.length, out.row_size).each(index) as row:
+        with Shares(out.length, out.row_size).each(index) as row:
             for at, count in vectors(out.row_size):
                 if codes.data.dtype == U8:
                     pairs = codes.row(row).load(at // 2, (count + 1) // 2, LANES // 2).to(I32)

@@ -7,7 +7,7 @@ from oploom.devices.cpu.jit.flow import runs, vectors
 from oploom.devices.cpu.jit.maths import gelu, silu
 from oploom.devices.cpu.jit.memory import Scratch
 from oploom.devices.cpu.jit.values import Index, Value
-from oploom.devices.cpu.kernel import Kernel, Numbers, Operand, Parametric, Split
+from oploom.devices.cpu.kernel import Kernel, Numbers, Operand, Parametric, Shares
 from oploom.devices.cpu.targets import Target
 
 FORMULAS: dict[str, Callable[..., Value]] = {
@@ -28,13 +28,13 @@ class MapElements(Parametric):
     formula: str
 
     def tasks(self, n: Numbers, *operands: Operand) -> Index:
-        return Split(operands[-1].size, 1).task_count
+        return Shares(operands[-1].size, 1).task_count
 
     def work(
         self, n: Numbers, index: Value, scratch: Scratch, target: Target, *operands: Operand
     ) -> None:
         *inputs, out = operands
-        for at, count in runs(*Split(out.size, 1).bounds(index)):
+        for at, count in runs(*Shares(out.size, 1).bounds(index)):
             values = [each.data.load(at, count, lanes=count) for each in inputs]
             out.data.store(at, FORMULAS[self.formula](n, *values))
 
@@ -45,29 +45,29 @@ class SwigluRows(Kernel):
     """Of the output."""
 
     def task_count(self, *operands: Operand) -> Index:
-        return self._split(operands[-1]).task_count
+        return self._shares(operands[-1]).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         x, out = operands
-        with self._split(out).each(index) as row:
+        with self._shares(out).each(index) as row:
             gate = x.data + row * (2 * self.width)
             for at, count in vectors(self.width):
                 y = silu(gate.load(at, count)) * gate.load(at + self.width, count)
                 out.data.store(row * self.width + at, y, count)
 
-    def _split(self, out: Operand) -> Split:
-        return Split(out.size // self.width, 2 * self.width)
+    def _shares(self, out: Operand) -> Shares:
+        return Shares(out.size // self.width, 2 * self.width)
 
 
 @dataclass(frozen=True)
 class PickRows(Kernel):
     def task_count(self, *operands: Operand) -> Index:
         out = operands[-1]
-        return Split(out.length, out.row_size).task_count
+        return Shares(out.length, out.row_size).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         x, rows, out = operands
-        with Split(out.length, out.row_size).each(index) as row:
+        with Shares(out.length, out.row_size).each(index) as row:
             source = x.row(rows.index(row))
             for at, count in vectors(out.row_size):
                 out.row(row).store(at, source.load(at, count), count)

@@ -25,7 +25,7 @@ from oploom.devices.cpu.jit.values import (
     Value,
     constant,
 )
-from oploom.devices.cpu.kernel import Kernel, Operand, Split
+from oploom.devices.cpu.kernel import Kernel, Operand, Shares
 from oploom.devices.cpu.kernels.norms import sum_of_squares
 from oploom.devices.cpu.kernels.quantize import largest_magnitude
 from oploom.devices.cpu.kernels.rotary import copy_head
@@ -103,13 +103,13 @@ class WritePages(Kernel):
     """Inputs: those of CacheWrite, then the angles for the keys if they are to be turned."""
 
     def task_count(self, *operands: Operand) -> Index:
-        return self._split(operands[1]).task_count
+        return self._shares(operands[1]).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         cache, k, v, positions, sequences, page_table, *angles, _ = operands
         page = PageFormat(k.row_shape[1])
         encoder, codes = HeadEncoder(page, scratch), scratch.take(I16, page.padded)
-        with self._split(k).each(index) as item:
+        with self._shares(k).each(index) as item:
             # By head, then by token: neighbouring tokens share cache lines, so also a thread.
             kv_head, row = item // k.length, item % k.length
             position, at = positions.index(row), kv_head * page.head_size
@@ -134,6 +134,6 @@ class WritePages(Kernel):
                 for channel in range(LANES):
                     half[2 * channel] = codes[strip * LANES + channel]
 
-    def _split(self, k: Operand) -> Split:
+    def _shares(self, k: Operand) -> Shares:
         kv_heads, size = k.row_shape
-        return Split(k.length * kv_heads, 32 * size)
+        return Shares(k.length * kv_heads, 32 * size)

@@ -18,7 +18,7 @@ from oploom.devices.cpu.jit.values import (
     minimum,
     select,
 )
-from oploom.devices.cpu.kernel import Numbers, Operand, Parametric, Split
+from oploom.devices.cpu.kernel import Numbers, Operand, Parametric, Shares
 from oploom.devices.cpu.targets import Target
 
 
@@ -62,13 +62,13 @@ class OverLines(Parametric):
     is_last_axis: bool
 
     def tasks(self, n: Numbers, x: Operand, *operands: Operand) -> Index:
-        return self._split(n, x).task_count
+        return self._shares(n, x).task_count
 
     def work(
         self, n: Numbers, index: Value, scratch: Scratch, target: Target, *operands: Operand
     ) -> None:
         pointers = [operand.data for operand in operands]
-        with self._split(n, operands[0]).each(index) as item:
+        with self._shares(n, operands[0]).each(index) as item:
             if self.is_last_axis:
                 self.line(n, Line(n.length, item * n.length, None), *pointers)
                 return
@@ -81,9 +81,9 @@ class OverLines(Parametric):
     def line(self, n: Numbers, line: Line, *tensors: Pointer) -> None:
         raise NotImplementedError
 
-    def _split(self, n: Numbers, x: Operand) -> Split:
+    def _shares(self, n: Numbers, x: Operand) -> Shares:
         outer = x.size // maximum(n.length * n.inner, 1)
-        return Split(outer * ceil_div(n.inner, LANES), 2 * n.length * minimum(n.inner, LANES))
+        return Shares(outer * ceil_div(n.inner, LANES), 2 * n.length * minimum(n.inner, LANES))
 
 
 @dataclass(frozen=True)

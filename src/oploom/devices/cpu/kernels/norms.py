@@ -6,7 +6,7 @@ from oploom.devices.cpu.jit.flow import vectors
 from oploom.devices.cpu.jit.maths import sqrt, sum_lanes
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import F32, LANES, Index, Value, constant, fma
-from oploom.devices.cpu.kernel import Kernel, Operand, Split
+from oploom.devices.cpu.kernel import Kernel, Operand, Shares
 from oploom.devices.cpu.targets import Target
 
 
@@ -30,13 +30,13 @@ class RMSNormRows(Kernel):
     eps: float
 
     def task_count(self, *operands: Operand) -> Index:
-        return self._split(operands[0]).task_count
+        return self._shares(operands[0]).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         x, weight, out = operands
-        with self._split(x).each(index) as row:
+        with self._shares(x).each(index) as row:
             at = row * self.width
             rms_normalize(x.data + at, weight.data, self.width, self.eps, out.data + at)
 
-    def _split(self, x: Operand) -> Split:
-        return Split(x.size // self.width, self.width)
+    def _shares(self, x: Operand) -> Shares:
+        return Shares(x.size // self.width, self.width)

@@ -6,7 +6,7 @@ from oploom.devices.cpu.jit.flow import loop, vectors, when
 from oploom.devices.cpu.jit.maths import round_up, sqrt
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, U8, Index, Value, constant, select
-from oploom.devices.cpu.kernel import Kernel, Operand, Split
+from oploom.devices.cpu.kernel import Kernel, Operand, Shares
 from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, PANEL, Columns, Depth, Strip
 from oploom.devices.cpu.kernels.norms import rms_normalize
 from oploom.devices.cpu.kernels.quantize import quantize_activations, quantize_weights
@@ -118,13 +118,13 @@ class PackActivations(Kernel):
         return self.depth.activations_type(x.nbytes // x.dtype.itemsize // self.depth.width)
 
     def task_count(self, *operands: Operand) -> Index:
-        return self._split(operands[0]).task_count
+        return self._shares(operands[0]).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         x, *norm, packed = operands
         depth, products = self.depth, self.depth.products
         row = scratch.take(F32, depth.padded)
-        with self._split(x).each(index) as number:
+        with self._shares(x).each(index) as number:
             source = x.data + number * depth.width
             _zero(row, depth.width, depth.padded)
             if self.norm_eps is None:
@@ -147,8 +147,8 @@ class PackActivations(Kernel):
             dtype = BFLOAT16 if isinstance(products, Bfloat16Pairs) else F32
             _convert(values, length, record.view(dtype))
 
-    def _split(self, x: Operand) -> Split:
-        return Split(x.size // self.depth.width, self.depth.padded)
+    def _shares(self, x: Operand) -> Shares:
+        return Shares(x.size // self.depth.width, self.depth.padded)
 
 
 def _copy(source: Pointer, width: int, out: Pointer) -> None:

@@ -6,7 +6,7 @@ from oploom.devices.cpu.jit.flow import loop, repeat, vectors, when
 from oploom.devices.cpu.jit.maths import any_lane
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import F32, I32, I64, Index, Value, minimum, select, traced
-from oploom.devices.cpu.kernel import Numbers, Operand, Parametric, Split
+from oploom.devices.cpu.kernel import Numbers, Operand, Parametric, Shares
 from oploom.devices.cpu.targets import Target
 
 _LAST_INDEX = (1 << 32) - 1
@@ -22,13 +22,13 @@ class RankRows(Parametric):
     """
 
     def tasks(self, n: Numbers, x: Operand, *operands: Operand) -> Index:
-        return Split(x.size // n.width, n.width).task_count
+        return Shares(x.size // n.width, n.width).task_count
 
     def work(
         self, n: Numbers, index: Value, scratch: Scratch, target: Target, *operands: Operand
     ) -> None:
         x, values, indices = operands
-        with Split(x.size // n.width, n.width).each(index) as number:
+        with Shares(x.size // n.width, n.width).each(index) as number:
             row, heap = x.data + number * n.width, indices.data + number * n.k
             with loop(n.k) as i:
                 heap[i] = _WORST

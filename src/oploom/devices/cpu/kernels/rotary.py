@@ -6,7 +6,7 @@ from oploom.devices.cpu.jit.flow import loop, vectors
 from oploom.devices.cpu.jit.maths import cos_sin
 from oploom.devices.cpu.jit.memory import Pointer, Scratch
 from oploom.devices.cpu.jit.values import F32, LANES, Index, Value, fma, shuffle
-from oploom.devices.cpu.kernel import Kernel, Numbers, Operand, Parametric, Split
+from oploom.devices.cpu.kernel import Kernel, Numbers, Operand, Parametric, Shares
 from oploom.devices.cpu.targets import Target
 from oploom.ops.rotary import Turn
 
@@ -44,31 +44,31 @@ class ComputeAngles(Kernel):
     scale: float
 
     def task_count(self, *operands: Operand) -> Index:
-        return self._split(operands[-1]).task_count
+        return self._shares(operands[-1]).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         positions, frequencies, out = operands
         pairs = out.row_shape[1]
-        with self._split(out).each(index) as row:
+        with self._shares(out).each(index) as row:
             for at, count in vectors(pairs):
                 cos, sin = cos_sin(frequencies.data.load(at, count) * positions.data[row].to(F32))
                 out.row(row).store(at, cos * self.scale, count)
                 out.row(row).store(at + pairs, sin * self.scale, count)
 
-    def _split(self, out: Operand) -> Split:
-        return Split(out.length, 4 * out.row_size)
+    def _shares(self, out: Operand) -> Shares:
+        return Shares(out.length, 4 * out.row_size)
 
 
 @dataclass(frozen=True)
 class TurnHeads(Kernel):
     def task_count(self, *operands: Operand) -> Index:
         x = operands[0]
-        return Split(x.length, x.row_size).task_count
+        return Shares(x.length, x.row_size).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         x, angles, out = operands
         heads, size = x.row_shape
-        with Split(x.length, x.row_size).each(index) as row, loop(heads) as head:
+        with Shares(x.length, x.row_size).each(index) as row, loop(heads) as head:
             copy_head(x.row(row) + head * size, size, out.row(row) + head * size, angles, row)
 
 
@@ -84,13 +84,13 @@ class TurnByIds(Parametric):
     head_size: int
 
     def tasks(self, n: Numbers, *operands: Operand) -> Index:
-        return self._split(n).task_count
+        return self._shares(n).task_count
 
     def work(
         self, n: Numbers, index: Value, scratch: Scratch, target: Target, *operands: Operand
     ) -> None:
         x, ids, sin, cos, _ = operands
-        with self._split(n).each(index) as token:
+        with self._shares(n).each(index) as token:
             first_id = token // n.inner * n.outer_step + token % n.inner * n.inner_step
             with loop(n.heads) as head, loop(self.turn.parts) as part:
                 row = ids.index(first_id + part * n.part_step) * n.table_width
@@ -98,5 +98,5 @@ class TurnByIds(Parametric):
                 channels = x.data + (start + part * (self.head_size // self.turn.parts))
                 turn_pairs(channels, channels, self.turn, cos.data + row, sin.data + row)
 
-    def _split(self, n: Numbers) -> Split:
-        return Split(n.tokens, n.heads * self.head_size)
+    def _shares(self, n: Numbers) -> Shares:
+        return Shares(n.tokens, n.heads * self.head_size)

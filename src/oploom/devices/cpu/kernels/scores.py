@@ -15,7 +15,7 @@ from oploom.devices.cpu.jit.values import (
     select,
     traced,
 )
-from oploom.devices.cpu.kernel import Numbers, Operand, Parametric, Split
+from oploom.devices.cpu.kernel import Numbers, Operand, Parametric, Shares
 from oploom.devices.cpu.targets import Target
 
 Change = Callable[[Value, Index, Index], Value]
@@ -29,13 +29,13 @@ def is_hidden(mask: Pointer, at: Index, count: Index) -> Value:
 @dataclass(frozen=True)
 class ChangeRows(Parametric):
     def tasks(self, n: Numbers, *operands: Operand) -> Index:
-        return Split(n.rows, n.width).task_count
+        return Shares(n.rows, n.width).task_count
 
     def work(
         self, n: Numbers, index: Value, scratch: Scratch, target: Target, *operands: Operand
     ) -> None:
         changed, *others, _ = operands
-        with Split(n.rows, n.width).each(index) as row:
+        with Shares(n.rows, n.width).each(index) as row:
             change, start = self.change(n, row, *others), changed.data + row * n.width
             for at, count in vectors(n.width):
                 # Else LLVM turns a select into a masked store, which AMD's CPUs do slowly.
