@@ -57,6 +57,8 @@ _EXPORTS = {
     "tensor": ["Dim", "Layout", "Tensor", "TensorList", "TensorType"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+# Without `compile`, which would hide Python's own.
+__all__ = sorted({*_HOMES, "ops", "OploomError"} - {"compile"})
 
 
 def __getattr__(name: str) -> Any:

@@ -48,4 +48,4 @@ def run(operation: Any, *inputs: Any, device: Any = "auto") -> Any:
 @lru_cache(maxsize=32)
 def kept_plan(operator: Operator, device: str, target: str | None) -> Plan:
     """Built-in operators are immutable values, so a loop of `run` need not plan each anew."""
-    return compile(operator, device)
+    return Plan(operator, executor_for(device), largest_kept=1 << 18)

@@ -85,7 +85,7 @@ class GraphBuilder:
 
     def add(
         self,
-        operation: Any,
+        op: Any,
         inputs: Sequence[str],
         outputs: Sequence[str],
         layer: int | None = None,
@@ -96,7 +96,7 @@ class GraphBuilder:
         """
         if layer is not None and (type(layer) is not int or layer < 0):
             raise self._error(f"a layer is a number from 0 up, not {layer!r}")
-        call = Call(as_operation(operation), self._names(inputs), self._distinct(outputs), layer)
+        call = Call(as_operation(op), self._names(inputs), self._distinct(outputs), layer)
         self._check_known(call.inputs)
         changed = self._changed_in_place(call)
         self._check_new([name for name in call.outputs if name not in changed])
@@ -104,11 +104,11 @@ class GraphBuilder:
         self._known.update(call.outputs)
         self._written.update(call.outputs)
 
-    def reshape(self, source: str, reshape: Callable[[Shape], Sequence[Any]], view: str) -> None:
-        """Name the elements of `source` in the shape `reshape(its shape)`, without copying."""
-        self._check_known(self._names([source]))
+    def reshape(self, src: str, fn: Callable[[Shape], Sequence[Any]], view: str) -> None:
+        """Name the elements of `src` in the shape `fn(its shape)`, without copying."""
+        self._check_known(self._names([src]))
         self._check_new(self._names([view]))
-        self._steps.append(View(source, reshape, view))
+        self._steps.append(View(src, fn, view))
         self._known.add(view)
         self._written.add(view)
 

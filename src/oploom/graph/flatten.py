@@ -11,7 +11,7 @@ from oploom.graph.program import Node, Value
 from oploom.graph.signatures import check_input_count
 from oploom.ops import Operator
 from oploom.ops.batch import Batch
-from oploom.tensor import Dim, TensorType
+from oploom.tensor import Dim, TensorType, as_types
 
 Argument: TypeAlias = Value | list[Any] | None
 """What a name stands for: a tensor, a list of them, or an optional input that is absent."""
@@ -47,9 +47,15 @@ class _Inliner:
             else:
                 named |= self._call(step, [named[name] for name in step.inputs])
         if graph.shape_function is not None:
-            promised = graph.shape_function(*map(_types, inputs))
-            actual = [_types(named[name]) for name in graph.outputs]
-            if list(leaves(promised)) != list(leaves(actual)):
+            try:
+                promised = as_types(graph.shape_function(*map(_types, inputs)))
+            except (TypeError, AttributeError, TensorError) as error:
+                raise GraphError(
+                    f"The shape function of {graph.name} failed: {error} It gets a TensorType for "
+                    "each input, and gives one, or a (shape, dtype), for each output."
+                ) from error
+            actual = list(leaves([_types(named[name]) for name in graph.outputs]))
+            if promised != actual:
                 raise GraphError(
                     f"The shape function of {graph.name} gives {promised}, but its nodes {actual}."
                 )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from oploom.errors import TensorError
 from oploom.ops import Operator
-from oploom.tensor import Allocator, Tensor, TensorType
+from oploom.tensor import Allocator, Tensor, TensorType, as_types
 
 
 @dataclass(eq=False, slots=True)
@@ -59,8 +59,11 @@ class Node:
     ) -> Node:
         """A node with new outputs of the types that `op` gives."""
         inferred = op.infer_shape(*(v.type if op.sees_capacity else v.type.dense for v in inputs))
-        types = inferred if isinstance(inferred, tuple) else (inferred,)
-        if len(types) != op.output_count or not all(isinstance(t, TensorType) for t in types):
+        try:
+            types = as_types(inferred)
+        except TensorError:
+            types = None
+        if types is None or len(types) != op.output_count:
             raise TensorError(
                 f"{op.name}.infer_shape must give {op.output_count} TensorType, not {inferred!r}."
             )

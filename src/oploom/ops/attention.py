@@ -47,12 +47,19 @@ class Attention(Operator):
     def run(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
         keys, values = (np.repeat(wide(x), self.group, axis=0) for x in (k, v))
         scores = wide(q) @ keys.swapaxes(1, 2) * np.float32(self.scale)
+        hidden = np.zeros(scores.shape, bool)
         if mask is not None:
-            hidden = mask != 0 if mask.ndim == 2 else np.repeat(mask != 0, len(q) // len(mask), 0)
-            scores = np.where(hidden, -np.inf, scores)
+            hidden |= mask != 0 if mask.ndim == 2 else np.repeat(mask != 0, len(q) // len(mask), 0)
+        scores[hidden] = -np.inf
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(np.float32).min))
+        with np.errstate(invalid="ignore"):
+            out: Array = weights @ values
+            # Zero times a hidden NaN or infinity is not zero.
+            for head, query in np.argwhere(~np.isfinite(out).all(-1)):
+                seen = ~hidden[head, query]
+                out[head, query] = weights[head, query, seen] @ values[head, seen]
         # The best key that is seen has a weight of one, so only an empty total is below that.
-        out: Array = weights @ values / np.maximum(weights.sum(-1, keepdims=True), 1)
+        out /= np.maximum(weights.sum(-1, keepdims=True), 1)
         return out.astype(q.dtype, copy=False)
 
 

@@ -53,6 +53,8 @@ class CatDirect(Operator):
     axis: int = -1
 
     def infer_shape(self, a: TensorType, b: TensorType) -> TensorType:
+        is_bare = a.max_shape == (0,) and len(b.shape) > 1
+        self.require(not is_bare, f"room for {b}. Call reserve on the empty tensor first")
         axis = _joining_axis(self, self.axis, [a, b])
         length, room = a.shape[axis] + b.shape[axis], a.max_shape[axis]
         self.require(
@@ -159,6 +161,6 @@ def _joining_axis(op: Operator, axis: int, parts: Sequence[TensorType]) -> int:
         op.require(
             (part.dtype, len(part.shape)) == (first.dtype, len(first.shape))
             and _with_size(part.shape, at, 0) == _with_size(first.shape, at, 0),
-            f"tensors that differ only along axis {axis}, got {first} and {part}",
+            f"tensors of one dtype that differ only along axis {axis}, got {first} and {part}",
         )
     return at

@@ -8,7 +8,7 @@ from oploom.errors import TensorError
 from oploom.graph import Node, Value
 from oploom.graph.flatten import Argument
 from oploom.ops import Dequantize, Quantized
-from oploom.tensor import Dim, Tensor, TensorType, as_array, as_dtype
+from oploom.tensor import FLOAT32, Dim, Tensor, TensorType, as_array, as_dtype
 
 
 def collect(data: Any, tensors: list[Tensor]) -> Any:
@@ -68,6 +68,8 @@ def _as_tensor(data: Any) -> Tensor:
     if isinstance(data, Tensor):
         return data
     array = as_array(data)
+    if isinstance(data, list | tuple | float) and array.dtype.kind == "f":
+        array = array.astype(FLOAT32)
     if not array.flags.c_contiguous:
         # A change in place would not reach the caller's array, so it will be refused.
         array = array.copy(order="C")

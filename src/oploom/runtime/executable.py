@@ -122,8 +122,10 @@ class Executable:
         for value, slot in self._slots.items():
             if value.data is not None:
                 slot.set(value.data)
+        self.workspace_bytes = 0
         for home in {value.home for value in storages}:
             workspace = plan_workspace(program, home)
+            self.workspace_bytes += workspace.size
             if home and workspace.offsets:
                 memory = Tensor.empty(TensorType((workspace.size,), UINT8), home)
             elif workspace.offsets:

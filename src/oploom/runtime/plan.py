@@ -1,5 +1,6 @@
 """An operation compiled for repeated calls."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -35,7 +36,8 @@ class Plan:
     """Call it with the inputs that are not constants, in order.
 
     It is specialised to the types of its inputs when it first sees them. `dims` names inputs whose
-    leading axis varies up to a limit: one specialisation serves all their lengths.
+    leading axis varies up to a limit: one specialisation serves all their lengths. One whose
+    workspace has more bytes than `largest_kept` lasts only for its call.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Plan:
         dims: Mapping[str, Dim] | None = None,
         fusion: bool = True,
         store: Store | None = None,
+        largest_kept: float = math.inf,
     ) -> None:
         self.operation = as_operation(operation)
         if quant != "none":
@@ -60,6 +63,7 @@ class Plan:
         self._quant = quant
         self._dims = dict(dims or {})
         self._fusion = fusion
+        self._largest_kept = largest_kept
         self._store = store
         self._in_memory = remembering()
         self._uploaded: dict[Any, Tensor] = {}
@@ -132,6 +136,8 @@ class Plan:
                 compute_constants(lowered, store or self._in_memory, self._uploaded)
                 lengths = [len(out) if isinstance(out, list) else None for out in outputs]
                 ready = Specialized(lowered, Executable(lowered.program, lowered.devices), lengths)
+                if ready.executable.workspace_bytes > self._largest_kept:
+                    return ready
                 if len(self._specialized) == _KEPT_SIGNATURES:
                     del self._specialized[next(iter(self._specialized))]
                 self._specialized[signature] = ready

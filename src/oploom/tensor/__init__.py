@@ -16,7 +16,7 @@ from oploom.tensor.dtypes import (
 from oploom.tensor.lists import TensorList
 from oploom.tensor.memory import Allocator, named_device
 from oploom.tensor.tensor import Layout, Tensor, address_of, as_array
-from oploom.tensor.types import Dim, Shape, Size, TensorType
+from oploom.tensor.types import Dim, Shape, Size, TensorType, as_types
 
 __all__ = [
     "BFLOAT16",
@@ -40,5 +40,6 @@ __all__ = [
     "address_of",
     "as_array",
     "as_dtype",
+    "as_types",
     "named_device",
 ]

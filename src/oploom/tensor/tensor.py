@@ -284,7 +284,10 @@ def _interpret(array: Array, shape: Sequence[int] | None, dtype: Any) -> Array:
     if (shape is None and dtype is None) or not array.flags.c_contiguous:
         return array
     element = own_dtype if dtype is None else as_dtype(dtype)
-    if element != own_dtype and all(x.kind == "f" or x == BFLOAT16 for x in (element, own_dtype)):
+    # Bytes and unsigned words are how raw data is held; anything else has values of its own.
+    if element != own_dtype and not any(
+        x.itemsize == 1 or x.kind == "u" for x in (element, own_dtype)
+    ):
         raise TensorError(
             f"A dtype only relabels bytes, which would garble {own_dtype} as {element}. "
             "Convert the data with astype first."

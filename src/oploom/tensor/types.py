@@ -98,3 +98,14 @@ class TensorType:
 
     def with_shape(self, *shape: Size) -> TensorType:
         return TensorType(shape, self.dtype)
+
+
+def as_types(given: Any) -> list[TensorType]:
+    """What a shape function gave: TensorTypes or (shape, dtype) pairs, however nested."""
+    if isinstance(given, TensorType):
+        return [given]
+    if not isinstance(given, list | tuple):
+        raise TensorError(f"{given!r} is neither a TensorType nor a pair of a shape and a dtype.")
+    if len(given) == 2 and not isinstance(given[1], TensorType | list | tuple):
+        return [TensorType(*given)]
+    return [each for part in given for each in as_types(part)]

@@ -159,11 +159,27 @@ class Attend(Parametric):
                     scores, values.corner(start), latest, (rows, count, self.value_size), False
                 )
                 with loop(rows) as row:
+                    if mask := mask_of(row):
+                        self._mend(latest[row], scores[row], values.corner(start), mask, count)
                     Partial(merged[row], padded).merge(Partial(latest[row], padded))
 
         with loop(rows) as row:
             result = out.data + (first + row) * self.value_size
             Partial(merged[row], padded).finish(result, self.value_size)
+
+    def _mend(
+        self, sums: Pointer, weights: Pointer, values: Rows, mask: Pointer, keys: Value
+    ) -> None:
+        """Zero times a hidden NaN or infinity is not zero, so such a row is summed without them."""
+        poison = Var(constant(0, F32, LANES))
+        for at, count in vectors(self.value_size):
+            poison.value += sums.load(at, count)
+        with when(any_lane((poison.value * 0).ne(0))):
+            for at, count in vectors(self.value_size):
+                total = Var(constant(0, F32, LANES))
+                with loop(keys) as key, when(mask[key].eq(0)):
+                    total.value += values[key].load(at, count) * weights[key]
+                sums.store(at, total.value)
 
 
 def _last_seen(mask: Pointer, starts: Pointer, rows: Value, keys: Value) -> Value:
