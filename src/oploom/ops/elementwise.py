@@ -44,10 +44,11 @@ class GeluNew(Unary):
     """GELU, in its approximation by tanh."""
 
     def run(self, x: Array) -> Array:
-        z = wide(x)
+        y = wide(x)
+        # (1 + tanh(u)) / 2 as a sigmoid, since that sum cancels for negative u.
         with np.errstate(over="ignore"):
-            y: Array = 0.5 * z * (1 + np.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z * z * z)))
-        return y.astype(x.dtype)
+            u = (2 / np.pi) ** 0.5 * (y + 0.044715 * y * y * y)
+            return np.asarray(y / (1 + np.exp(-2 * u)), x.dtype)
 
 
 @dataclass(frozen=True)
