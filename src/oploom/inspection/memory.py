@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from oploom.graph import Uses, Value
 from oploom.graph.workspace import aligned, plan_workspace
 from oploom.inspection.findings import Memory
-from oploom.inspection.work import cache_bytes_per_token, unrotated
+from oploom.inspection.work import cache_bytes_per_token
+from oploom.ops.fused import unrotated
 from oploom.ops.paged import Paged
 from oploom.runtime.compiler import Lowered
 from oploom.runtime.constants import computed_constants

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from oploom.graph import Node, Value
 from oploom.inspection.findings import Vertex
-from oploom.inspection.work import unrotated
 from oploom.ops import Operator
-from oploom.ops.fused import FusedLinear
+from oploom.ops.fused import FusedLinear, unrotated
 from oploom.ops.paged import Paged
 from oploom.runtime.compiler import Lowered
 from oploom.runtime.guards import CheckIndices

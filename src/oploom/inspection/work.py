@@ -13,16 +13,12 @@ from oploom.devices.cpu.kernels.matmul import PackedMatmul
 from oploom.devices.cpu.kernels.tiles import Bytes
 from oploom.graph import Node, Value
 from oploom.inspection.findings import Work
-from oploom.ops.fused import FusedLinear, Rotated
+from oploom.ops.fused import FusedLinear, unrotated
 from oploom.ops.movement import Overwrite
 from oploom.ops.paged import Paged
 from oploom.runtime.guards import CheckIndices
 from oploom.runtime.transfers import Transfer
 from oploom.tensor import Array, Tensor, TensorType
-
-
-def unrotated(op: ops.Operator) -> ops.Operator:
-    return op.paged if isinstance(op, Rotated) else op
 
 
 def cache_bytes_per_token(cache: TensorType) -> int:

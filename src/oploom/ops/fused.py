@@ -76,3 +76,7 @@ class Rotated(Fused):
     def row_inputs(self, *inputs: TensorType) -> tuple[int, ...]:
         own = self.paged.row_inputs(*inputs[:-1])
         return (*own, len(inputs) - 1) if own else ()
+
+
+def unrotated(op: Operator) -> Operator:
+    return op.paged if isinstance(op, Rotated) else op

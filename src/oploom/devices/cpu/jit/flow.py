@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from oploom.devices.cpu.jit.memory import Var
+from oploom.devices.cpu.jit.memory import Pointer, Var
 from oploom.devices.cpu.jit.values import (
     I64,
     LANES,
@@ -89,6 +89,11 @@ def vectors(width: Index, lanes: int = LANES) -> Iterator[tuple[Index, Index]]:
             yield whole, width - whole
     elif width > whole:
         yield whole, width - whole
+
+
+def copy_elements(source: Pointer, width: Index, out: Pointer) -> None:
+    for at, count in vectors(width):
+        out.store(at, source.load(at, count), count)
 
 
 def runs(start: Index, stop: Value) -> Iterator[tuple[Value, int]]:

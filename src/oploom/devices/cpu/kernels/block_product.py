@@ -16,11 +16,10 @@ from oploom.devices.cpu.jit.values import (
     shuffle,
     traced,
 )
-from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, Floats, Matrix, tiles
+from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, PANEL, Floats, Matrix, tiles
 from oploom.devices.cpu.targets import Target
 
 MOST_ROWS = 192
-PANEL = MAX_STRIPS * LANES
 FEW_ROWS = 4
 """Up to so many rows, packing the right matrix would cost more than the product."""
 

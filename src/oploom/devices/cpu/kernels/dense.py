@@ -27,9 +27,10 @@ from oploom.devices.cpu.jit.values import (
     select,
 )
 from oploom.devices.cpu.kernel import Numbers, Operand, Parametric
-from oploom.devices.cpu.kernels.block_product import FEW_ROWS, MOST_ROWS, PANEL, BlockProduct, Rows
+from oploom.devices.cpu.kernels.block_product import FEW_ROWS, MOST_ROWS, BlockProduct, Rows
 from oploom.devices.cpu.kernels.partials import LOWEST, Partial
 from oploom.devices.cpu.kernels.scores import is_hidden
+from oploom.devices.cpu.kernels.tiles import PANEL
 from oploom.devices.cpu.targets import Target
 
 _MOST_COLUMNS = 256

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from oploom.devices.cpu.jit.flow import runs, vectors
+from oploom.devices.cpu.jit.flow import copy_elements, runs, vectors
 from oploom.devices.cpu.jit.maths import gelu, silu
 from oploom.devices.cpu.jit.memory import Scratch
 from oploom.devices.cpu.jit.values import Index, Value
@@ -68,6 +68,4 @@ class PickRows(Kernel):
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
         x, rows, out = operands
         with Shares(out.length, out.row_size).each(index) as row:
-            source = x.row(rows.index(row))
-            for at, count in vectors(out.row_size):
-                out.row(row).store(at, source.load(at, count), count)
+            copy_elements(x.row(rows.index(row)), out.row_size, out.row(row))

@@ -22,6 +22,7 @@ from oploom.devices.cpu.kernel import Operand
 from oploom.devices.cpu.kernels.rotation import ROTATION_UNIT
 from oploom.devices.cpu.kernels.tiles import (
     MAX_STRIPS,
+    PANEL,
     Bfloat16Pairs,
     BytePairs,
     Bytes,
@@ -32,7 +33,6 @@ from oploom.devices.cpu.kernels.tiles import (
 from oploom.devices.cpu.targets import Target
 from oploom.tensor import BFLOAT16, DType, TensorType
 
-PANEL = MAX_STRIPS * LANES
 BLOCK_ROWS = 48
 
 _TRAILER_BYTES = 8

@@ -7,8 +7,8 @@ from oploom.devices.cpu.jit.maths import ceil_div, silu
 from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Scratch
 from oploom.devices.cpu.jit.values import F32, LANES, Index, Value, constant, fma, minimum, select
 from oploom.devices.cpu.kernel import Kernel, Operand
-from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, PANEL, Columns, Strip
-from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, Bytes, Matrix, Tile, tiles
+from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, Columns, Strip
+from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, PANEL, Bytes, Matrix, Tile, tiles
 from oploom.devices.cpu.targets import Target
 
 

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from oploom.devices.cpu.jit.flow import loop, vectors, when
+from oploom.devices.cpu.jit.flow import copy_elements, loop, vectors, when
 from oploom.devices.cpu.jit.maths import round_up, sqrt
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, U8, Index, Value, constant, select
 from oploom.devices.cpu.kernel import Kernel, Operand, Shares
-from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, PANEL, Columns, Depth, Strip
+from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, Columns, Depth, Strip
 from oploom.devices.cpu.kernels.norms import rms_normalize
 from oploom.devices.cpu.kernels.quantize import quantize_activations, quantize_weights
 from oploom.devices.cpu.kernels.rotation import rotate, rotation_gain
-from oploom.devices.cpu.kernels.tiles import Bfloat16Pairs, BytePairs, Bytes
+from oploom.devices.cpu.kernels.tiles import PANEL, Bfloat16Pairs, BytePairs, Bytes
 from oploom.devices.cpu.targets import Target
 from oploom.tensor import BFLOAT16, TensorType
 
@@ -48,7 +48,7 @@ class PackWeights(Kernel):
             for part in range(parts):
                 source, is_mine = self._source_row(part, index, column)
                 with when(is_mine):
-                    _copy(inputs[part].row(source), depth.width, row)
+                    copy_elements(inputs[part].row(source), depth.width, row)
                     if strip.biased:
                         bias.value = inputs[parts + part].data[source]
             if strip.biased:
@@ -128,7 +128,7 @@ class PackActivations(Kernel):
             source = x.data + number * depth.width
             _zero(row, depth.width, depth.padded)
             if self.norm_eps is None:
-                _copy(source, depth.width, row)
+                copy_elements(source, depth.width, row)
             else:
                 rms_normalize(source, norm[0].data, depth.width, self.norm_eps, row)
             if isinstance(products, Bytes):
@@ -149,11 +149,6 @@ class PackActivations(Kernel):
 
     def _shares(self, x: Operand) -> Shares:
         return Shares(x.size // self.depth.width, self.depth.padded)
-
-
-def _copy(source: Pointer, width: int, out: Pointer) -> None:
-    for at, count in vectors(width):
-        out.store(at, source.load(at, count), count)
 
 
 def _convert(source: Pointer, length: Index, out: Pointer) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oploom.devices.cpu.jit.flow import loop, vectors
+from oploom.devices.cpu.jit.flow import copy_elements, loop, vectors
 from oploom.devices.cpu.jit.maths import cos_sin
 from oploom.devices.cpu.jit.memory import Pointer, Scratch
 from oploom.devices.cpu.jit.values import F32, LANES, Index, Value, fma, shuffle
@@ -35,8 +35,7 @@ def copy_head(x: Pointer, size: int, out: Pointer, angles: Operand | None, row: 
     pairs = angles.row_shape[1] if angles else 0
     if angles:
         turn_pairs(x, out, Turn(pairs, pairs), angles.row(row), angles.row(row) + pairs)
-    for at, count in vectors(size - 2 * pairs):
-        out.store(at + 2 * pairs, x.load(at + 2 * pairs, count), count)
+    copy_elements(x + 2 * pairs, size - 2 * pairs, out + 2 * pairs)
 
 
 @dataclass(frozen=True)

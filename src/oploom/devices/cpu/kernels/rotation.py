@@ -54,10 +54,10 @@ def _radices(width: int) -> list[int]:
 
 
 def _mix_lanes(x: Value) -> Value:
-    for bit in (1, 2, 4):
+    for bit in (1, 2, 4, 8):
         signs = constant([-1 if lane & bit else 1 for lane in range(LANES)], F32)
         x = fma(x, signs, x[[lane ^ bit for lane in range(LANES)]])
-    return fma(x, constant([1] * 8 + [-1] * 8, F32), x[[lane ^ 8 for lane in range(LANES)]])
+    return x
 
 
 def _mix(xs: list[Value]) -> list[Value]:

@@ -17,6 +17,7 @@ from oploom.tensor import BFLOAT16, UINT8, DType
 
 MAX_ROWS = 6
 MAX_STRIPS = 4
+PANEL = MAX_STRIPS * LANES
 WORD_BYTES = 4
 
 Sums = list[list[Var]]

@@ -21,7 +21,7 @@ from oploom.devices.cpu.lowering.base import (
 )
 from oploom.devices.cpu.lowering.copies import split
 from oploom.graph import Node, Value
-from oploom.ops.fused import FusedLinear, Rotated
+from oploom.ops.fused import FusedLinear, unrotated
 
 # Each thread keeps a few rows of such sizes as scratch.
 _LARGEST_HEAD = 4096
@@ -102,7 +102,7 @@ def _can_attend(node: Node) -> bool:
 
 
 def _paged_attention(node: Node, settings: Settings) -> list[Node]:
-    op = node.op.paged if isinstance(node.op, Rotated) else node.op
+    op = unrotated(node.op)
     assert isinstance(op, ops.PagedAttention)
     _, q, positions, _, page_table = node.inputs[:5]
     outputs = [
