@@ -1,12 +1,12 @@
 """What a request gives back."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from oploom.engine.logprobs import TokenLogprob
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,14 +17,30 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """`arguments` is JSON text. In a delta it is the next piece of the call with this `index`."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(slots=True)
 class Delta:
-    """What one step adds to a reply. Only the last has a `finish_reason` and a `usage`."""
+    """What one token adds to a reply. Only the last has a `finish_reason` and a `usage`."""
 
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    stop_string: str | None = None
+    """The stop string that ended the reply, if one did."""
+    prompt_logprobs: list[TokenLogprob] | None = None
+    """For each token of the prompt but its first. Only the first delta has them."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +52,10 @@ class Completion:
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason
     usage: Usage
+    stop_string: str | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 def join_deltas(stream: Iterable[Delta]) -> Completion:
@@ -49,4 +69,18 @@ def join_deltas(stream: Iterable[Delta]) -> Completion:
         logprobs=None if last.logprobs is None else logprobs,
         finish_reason=last.finish_reason,
         usage=last.usage,
+        stop_string=last.stop_string,
+        prompt_logprobs=deltas[0].prompt_logprobs,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=_join_calls(piece for delta in deltas for piece in delta.tool_calls),
     )
+
+
+def _join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    calls: dict[int, list[ToolCall]] = {}
+    for piece in pieces:
+        calls.setdefault(piece.index, []).append(piece)
+    return [
+        ToolCall(index, parts[0].id, parts[0].name, "".join(part.arguments for part in parts))
+        for index, parts in calls.items()
+    ]
