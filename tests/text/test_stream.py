@@ -89,3 +89,25 @@ def test_a_special_token_can_be_a_stop_string(tokenizer, oracle):
     ids = tokenizer.encode(f"one <{oracle.bos_token} two")
     deltas, stopped = streamed(tokenizer, ids, stop=[oracle.bos_token])
     assert ("".join(deltas), stopped) == ("one <", True)
+
+
+def test_any_stop_strings_cut_where_a_plain_search_does(byte_level):
+    generator = random.Random(0)
+
+    def letters(most):
+        return "".join(generator.choices("abé", k=generator.randint(1, most)))
+
+    for _ in range(1000):
+        text, stops = letters(30), [letters(7) for _ in range(generator.randint(1, 5))]
+        matches = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
+        _, cut, stop_string = min(matches, default=(0, len(text), None))
+        stream = TextStream(byte_level, (), stops)
+        shown = "".join(map(stream.push, byte_level.encode(text))) + stream.finish()
+        assert (shown, stream.stop_string) == (text[:cut], stop_string)
+
+
+def test_stop_strings_may_be_long_and_many(byte_level):
+    stops = ["a" * 20_000 + "b", *map(str, range(10**5, 2 * 10**5))]
+    ids = byte_level.encode("a") * 40_000 + byte_level.encode("b")
+    deltas, stopped = streamed(byte_level, ids, stop=stops)
+    assert ("".join(deltas), stopped) == ("a" * 20_000, True)

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
+from oploom.text.stops import StopMatcher
 from oploom.text.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3
@@ -14,48 +15,51 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()
     ) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None
+        """The stop string that ended the text, if one has."""
         self._tokenizer = tokenizer
-        self._stops = [string for string in stop if string]
-        self._held = ""
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops = frozenset(filter(None, stop))
+        self._matcher = StopMatcher(self._stops) if self._stops else None
+        self._unfinished = b""
         self._has_text = any(tokenizer.token_bytes(id_) is not None for id_ in prompt_ids)
         # A prompt given as ids may end inside a character, which the reply then completes.
         for token_id in prompt_ids[-_MAX_UNFINISHED_BYTES:]:
-            self._utf8.decode(tokenizer.token_bytes(token_id) or b"")
+            self._decode(tokenizer.token_bytes(token_id) or b"")
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show."""
         piece = self._tokenizer.token_bytes(token_id, first=not self._has_text)
         if piece is not None:
             self._has_text = True
-            return self._release(self._utf8.decode(piece))
+            text = self._decode(piece)
+            return text if self._matcher is None else self._release(self._matcher, text)
         # A special token is never shown, but callers name one as a stop string.
-        if self._tokenizer.decode([token_id]) not in self._stops:
+        if (name := self._tokenizer.decode([token_id])) not in self._stops:
             return ""
         text = self.finish()
-        self.stopped = True
+        self.stop_string = self.stop_string or name
         return text
 
     def finish(self) -> str:
         """The text still held back. A character that was cut short becomes U+FFFD."""
-        text = self._release(self._utf8.decode(b"", final=True)) + self._held
-        self._held = ""
+        text, self._unfinished = self._unfinished.decode(errors="replace"), b""
+        if self._matcher is None:
+            return text
+        return self._release(self._matcher, text) + self._matcher.flush()
+
+    def _decode(self, piece: bytes) -> str:
+        data = self._unfinished + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
         return text
 
-    def _release(self, new_text: str) -> str:
-        if self.stopped:
+    def _release(self, matcher: StopMatcher, text: str) -> str:
+        if self.stop_string is not None:
             return ""
-        text = self._held + new_text
-        # Choosing the match that ends first makes the cut independent of token boundaries.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches:
-            self.stopped, self._held = True, ""
-            _, start = min(matches)
-            return text[:start]
-        safe = next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
-        self._held = text[safe:]
-        return text[:safe]
-
-    def _begins_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
+        text = matcher.release(text)
+        self.stop_string = matcher.match
+        return text

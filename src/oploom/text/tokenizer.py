@@ -33,10 +33,15 @@ class Tokenizer:
         # Counting the added tokens with the library's help would copy the whole vocabulary.
         plain_size = self._backend.get_vocab_size(with_added_tokens=False)
         self.vocab_size: int = max(plain_size, max(added, default=-1) + 1)
+        self._later_bytes: dict[int, bytes | None] = {}
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> Tokenizer:
         return cls(read_tokenizer_files(Path(folder)))
+
+    def to_json(self) -> str:
+        """The tokenizer as it is used, in the format of tokenizer.json."""
+        return str(self._backend.to_str())
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
@@ -78,6 +83,13 @@ class Tokenizer:
 
         It may be part of a character. SentencePiece drops the space before a text's `first` token.
         """
+        if first:
+            return self._spell(token_id, first=True)
+        if token_id not in self._later_bytes:
+            self._later_bytes[token_id] = self._spell(token_id, first=False)
+        return self._later_bytes[token_id]
+
+    def _spell(self, token_id: int, *, first: bool) -> bytes | None:
         is_shown = 0 <= token_id < self.vocab_size and token_id not in self._specials
         token = self._backend.id_to_token(token_id) if is_shown else None
         if token is None:
