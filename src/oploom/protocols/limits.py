@@ -1,0 +1,13 @@
+"""The limits on a request. Each is well above real use."""
+
+BODY_BYTES = 16 << 20
+# These bodies are tokenized whole, however far they exceed the context.
+COUNTED_BODY_BYTES = 2 << 20
+SCHEMA_BYTES = 256 << 10
+FIELDS = 1024
+N = 128
+CHOICES = 512
+TOOLS = 512
+TOP_LOGPROBS = 20
+STOP_STRINGS = 64
+STOP_CHARACTERS = 1024
