@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from oploom.api.operators import compile as compile
     from oploom.api.operators import run as run
     from oploom.devices import register_device as register_device
+    from oploom.engine.generation import Stats as Stats
     from oploom.engine.logprobs import TokenLogprob as TokenLogprob
     from oploom.engine.results import Completion as Completion
     from oploom.engine.results import Delta as Delta
     from oploom.engine.results import Usage as Usage
+    from oploom.engine.streams import Stream as Stream
     from oploom.graph import GraphBuilder as GraphBuilder
     from oploom.graph.fusion import register_fusion as register_fusion
     from oploom.inspection import inspect as inspect
@@ -48,8 +50,10 @@ _EXPORTS = {
     "api.loading": ["load"],
     "api.model": ["Model"],
     "api.operators": ["compile", "run"],
+    "engine.generation": ["Stats"],
     "engine.logprobs": ["TokenLogprob"],
     "engine.results": ["Completion", "Delta", "Usage"],
+    "engine.streams": ["Stream"],
     "graph": ["GraphBuilder"],
     "inspection": ["inspect"],
     "ops": ["Operator", "Quantized"],

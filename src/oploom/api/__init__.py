@@ -2,7 +2,19 @@
 
 from oploom.api.loading import load
 from oploom.api.model import Message, Model
+from oploom.engine.generation import Stats
 from oploom.engine.logprobs import TokenLogprob
 from oploom.engine.results import Completion, Delta, Usage
+from oploom.engine.streams import Stream
 
-__all__ = ["Completion", "Delta", "Message", "Model", "TokenLogprob", "Usage", "load"]
+__all__ = [
+    "Completion",
+    "Delta",
+    "Message",
+    "Model",
+    "Stats",
+    "Stream",
+    "TokenLogprob",
+    "Usage",
+    "load",
+]

@@ -1,34 +1,38 @@
 """A loaded model."""
 
 import reprlib
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeGuard, cast
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oploom.engine.generation import Engine
-from oploom.engine.options import OptionDefaults
+from oploom.engine.generation import Engine, Stats
+from oploom.engine.options import OptionDefaults, Options
 from oploom.engine.prompts import check_token_ids, refuse_huge_text
-from oploom.engine.results import Completion, Delta, join_deltas
+from oploom.engine.results import Completion
 from oploom.engine.runner import Runner
-from oploom.errors import RequestError
+from oploom.engine.streams import Stream
+from oploom.errors import OploomError, RequestError
 from oploom.text import Tokenizer
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[int]
+T = TypeVar("T")
 
 
 class Model:
-    """Made by `oploom.load`. Threads may share one, and its streams may be interleaved."""
+    """Made by `oploom.load`. Threads and asyncio tasks may share one; it batches their requests."""
 
     def __init__(
         self, name: str, engine: Engine, tokenizer: Tokenizer, defaults: OptionDefaults
     ) -> None:
         self.name = name
         self.tokenizer = tokenizer
+        self.engine = engine
         self.runner: Runner = engine.runner
-        self._engine = engine
         self._defaults = defaults
 
     @property
@@ -42,21 +46,68 @@ class Model:
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a text or a list of token ids. No template is applied."""
-        if _is_conversation(prompt):
-            raise RequestError("generate takes a text or token ids. Use chat for messages.")
-        return join_deltas(self._stream_prompt(prompt, options))
+        return self._continuation(prompt, options).result()
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Completion:
         """Answer a conversation, through the checkpoint's chat template."""
-        return join_deltas(self._stream_chat(messages, options))
+        return self._stream(messages, options, is_chat=True).result()
 
-    def stream(
-        self, prompt: Prompt | Sequence[Message], **options: Any
-    ) -> Generator[Delta, None, None]:
+    def stream(self, prompt: Prompt | Sequence[Message], **options: Any) -> Stream:
         """The reply of `generate` or `chat` as it is made. Closing the iterator cancels it."""
-        if _is_conversation(prompt):
-            return self._stream_chat(prompt, options)
-        return self._stream_prompt(cast(Prompt, prompt), options)
+        return self._stream(prompt, options, _is_conversation(prompt))
+
+    astream = stream
+
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion:
+        from asyncio import to_thread
+
+        return await (await to_thread(self._continuation, prompt, options)).aresult()
+
+    async def achat(self, messages: Sequence[Message], **options: Any) -> Completion:
+        from asyncio import to_thread
+
+        return await (await to_thread(self._stream, messages, options, True)).aresult()
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt | Sequence[Message]],
+        *,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """A Completion for each prompt or conversation, in order. All are checked before any runs.
+
+        With `return_exceptions`, one that fails has its error in its place, and the rest go on.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise RequestError(f"generate_many takes a list, not {reprlib.repr(prompts)}.")
+        self._defaults.fill(options)
+
+        def attempt(index: int, action: Callable[[], T]) -> T | OploomError:
+            try:
+                return action()
+            except OploomError as error:
+                if return_exceptions:
+                    return error
+                raise type(error)(f"prompts[{index}]: {error}") from error.__cause__
+
+        made = [attempt(i, partial(self.stream, x, **options)) for i, x in enumerate(prompts)]
+        with ExitStack() as stack:
+            for stream in made:
+                if isinstance(stream, Stream):
+                    stack.enter_context(closing(stream)).start()
+            return [
+                attempt(i, each.result) if isinstance(each, Stream) else each
+                for i, each in enumerate(made)
+            ]
+
+    def encode(self, prompt: Prompt | Sequence[Message], **options: Any) -> list[int]:
+        """The ids that `stream` would give the model, even if they overflow its context."""
+        ids = self._encode(prompt, self._defaults.fill(options), _is_conversation(prompt))
+        return check_token_ids(ids, self.vocab_size)
+
+    def stats(self) -> Stats:
+        return self.engine.stats()
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token, as `[len(token_ids), vocab_size]`."""
@@ -68,7 +119,7 @@ class Model:
 
     def stream_logits(self, token_ids: Sequence[int]) -> Generator[NDArray[np.float32], None, None]:
         """The rows of `logits` one by one, for when all of them would take too much memory."""
-        return self._engine.logits(token_ids)
+        return self.engine.logits(token_ids)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with no special tokens added."""
@@ -81,7 +132,7 @@ class Model:
 
     def close(self) -> None:
         """Free the model's memory. Its threads, which models share, stay asleep."""
-        self._engine.close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -93,17 +144,23 @@ class Model:
         runner = self.runner
         return f"<oploom.Model {self.name}, quant={runner.quant}, device={runner.device_name}>"
 
-    def _stream_prompt(
-        self, prompt: Prompt, given: Mapping[str, Any]
-    ) -> Generator[Delta, None, None]:
+    def _continuation(self, prompt: Prompt, given: Mapping[str, Any]) -> Stream:
+        if _is_conversation(prompt):
+            raise RequestError("generate takes a text or token ids. Use chat for messages.")
+        return self._stream(prompt, given, is_chat=False)
+
+    def _stream(self, prompt: Any, given: Mapping[str, Any], is_chat: bool) -> Stream:
         options = self._defaults.fill(given)
+        if is_chat or isinstance(prompt, str):
+            refuse_huge_text(prompt, self.tokenizer, self.context)
+        return self.engine.stream(self._encode(prompt, options, is_chat), options)
+
+    def _encode(self, prompt: Any, options: Options, is_chat: bool) -> Any:
+        if is_chat:
+            return self.tokenizer.encode_chat(prompt, options.chat_template_kwargs)
         if options.chat_template_kwargs:
             raise RequestError("chat_template_kwargs needs messages: a prompt has no template.")
-        return self._engine.stream(self._prompt_ids(prompt), options)
-
-    def _prompt_ids(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt, str):
-            refuse_huge_text(prompt, self.tokenizer, self.context)
             # An empty text must not pass for a prompt because the tokenizer adds BOS to it.
             return self.tokenizer.encode_prompt(prompt) if prompt else []
         if not isinstance(prompt, Iterable):
@@ -112,14 +169,6 @@ class Model:
             )
         return prompt
 
-    def _stream_chat(
-        self, messages: Sequence[Message], given: Mapping[str, Any]
-    ) -> Generator[Delta, None, None]:
-        options = self._defaults.fill(given)
-        refuse_huge_text(messages, self.tokenizer, self.context)
-        prompt = self.tokenizer.encode_chat(messages, options.chat_template_kwargs)
-        return self._engine.stream(prompt, options)
 
-
-def _is_conversation(prompt: object) -> TypeGuard[Sequence[Message]]:
+def _is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oploom.api.model import Model
-from oploom.engine.logprobs import log_softmax
 from oploom.errors import GenerationError, RequestError
 from oploom.text import Tokenizer
 
@@ -75,7 +74,9 @@ def _logprobs(logits: NDArray[np.float32], source: Model) -> NDArray[np.float64]
             f"The logits of {source.name} hold NaN or infinity. Its weights may be damaged."
         )
     # Close models differ by less than float32 rounds a sum over the vocabulary.
-    return log_softmax(logits.astype(np.float64))
+    shifted = np.maximum(logits.astype(np.float64) - logits.max(), np.finfo(np.float32).min)
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
 
 
 def _perplexity(mean_loss: float) -> float:

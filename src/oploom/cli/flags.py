@@ -4,7 +4,12 @@ import json
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+from oploom.cli.text_input import read_file
+from oploom.engine.options import LONGEST_CONSTRAINT
+from oploom.errors import RequestError
 
 Settings = dict[str, Any]
 
@@ -25,6 +30,13 @@ def _parse_json(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ArgumentTypeError(f"not valid JSON ({error})") from None
+
+
+def _text_or_file(text: str) -> str:
+    try:
+        return read_file(Path(text[1:]), LONGEST_CONSTRAINT + 1) if text.startswith("@") else text
+    except RequestError as error:
+        raise ArgumentTypeError(str(error).rstrip(".")) from None
 
 
 def _parse_device(text: str) -> str | dict[str, float]:
@@ -54,6 +66,8 @@ _LOADING = {
     "threads": _valued(at_least(1), "N", "by default, one for each core available"),
     "context": _valued(at_least(1), "N", "the most tokens in a prompt and its reply"),
     "revision": _valued(str, "NAME", "a branch, tag or commit of the repo"),
+    "draft": _valued(str, "MODEL", "a smaller model with the same tokenizer, to speculate with"),
+    "cache_tokens": _valued(at_least(1), "N", "the size of the KV cache that requests share"),
 }
 
 _SAMPLING = {
@@ -69,9 +83,13 @@ _SAMPLING = {
     "seed": _valued(int, "N", "makes a sampled reply repeatable"),
     "stop": _valued(str, "TEXT", "end the reply before this text; repeatable", action="append"),
     "logprobs": _valued(int, "N", "report N alternatives to each token; implies --json"),
+    "prompt_logprobs": _valued(int, "N", "the same for the prompt's tokens; implies --json"),
+    "json_schema": _valued(_text_or_file, "JSON", "hold the reply to a JSON schema, or to @FILE"),
+    "regex": _valued(str, "PATTERN", "hold the reply to a regular expression"),
+    "grammar": _valued(_text_or_file, "TEXT", "hold the reply to Lark or GBNF, or to @FILE"),
     "ignore_eos": {"action": "store_true", "default": None, "help": "go on past the end of text"},
     "chat_template_kwargs": _valued(_parse_json, "JSON", "variables for the chat template"),
-    "speculate": {"action": BooleanOptionalAction, "help": "allow speculation; none is done yet"},
+    "speculate": {"action": BooleanOptionalAction, "help": "check several guessed tokens a step"},
 }
 
 

@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(arguments: Namespace) -> None:
     # Mistakes are found before the load, which may be a long download.
     options = check_options(flags.sampling(arguments))
-    as_json = arguments.json or "logprobs" in options
+    as_json = arguments.json or "logprobs" in options or "prompt_logprobs" in options
     text = _gather_prompt(arguments.prompt, wait=arguments.stdin)
     if text is None and (arguments.raw or as_json):
         raise RequestError("--raw, --json and --logprobs are for one reply. Give a prompt with -p.")
@@ -46,7 +46,6 @@ def execute(arguments: Namespace) -> None:
     if sys.stderr.isatty():
         terminal.notice(f"Loading {arguments.model}")
     from oploom.api import load
-    from oploom.engine.results import join_deltas
 
     with load(arguments.model, **flags.loading(arguments)) as model:
         if text is None:
@@ -55,7 +54,7 @@ def execute(arguments: Namespace) -> None:
         request = text if arguments.raw else [*opening, {"role": "user", "content": text}]
         stream = model.stream(request, **options)
         if as_json:
-            terminal.write_json(asdict(join_deltas(stream)))
+            terminal.write_json(asdict(stream.result()))
         else:
             ShownReply(model.context).show(stream)
 

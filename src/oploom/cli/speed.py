@@ -20,8 +20,9 @@ class Speed:
     decode: float | None
 
     def __str__(self) -> str:
+        cached = f" ({self.usage.cached_tokens} cached)" if self.usage.cached_tokens else ""
         line = (
-            f"prompt: {self.usage.prompt_tokens} tokens, {self.prefill:.0f} tokens/s; "
+            f"prompt: {self.usage.prompt_tokens} tokens{cached}, {self.prefill:.0f} tokens/s; "
             f"reply: {self.usage.completion_tokens} tokens"
         )
         return line if self.decode is None else f"{line}, {self.decode:.1f} tokens/s"
@@ -37,10 +38,10 @@ def read_timed(
         arrivals.append(perf_counter())
         on_delta(delta)
     assert delta.usage is not None
-    # The first delta comes from the prefill, and each later one from a decode step.
+    # The first delta comes from the prefill, and each later one holds a decoded token.
     steps = len(arrivals) - 1
     return Speed(
         delta.usage,
-        prefill=delta.usage.prompt_tokens / (arrivals[0] - started),
+        prefill=(delta.usage.prompt_tokens - delta.usage.cached_tokens) / (arrivals[0] - started),
         decode=steps / (arrivals[-1] - arrivals[0]) if steps else None,
     )

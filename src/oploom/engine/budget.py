@@ -10,45 +10,76 @@ from oploom.ops import PAGE_TOKENS
 OVERHEAD_BYTES = 200_000_000
 """For the workspace, the kernels and the tokenizer."""
 
-# Pages cost nothing until they are used, so there are enough for several requests at once.
-_CONTEXTS = 16
+# Pages cost nothing until they are used, so there are enough for many requests at once.
+_CONTEXTS = 64
+_MOST_KEPT_BYTES = 2 << 30
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
     context: int
     pages: int
+    kept_pages: int
+    """How many may hold the prefixes of requests that have ended."""
 
 
-def check_context(asked: int | None, longest: int) -> None:
-    if asked is not None and (type(asked) is not int or not 1 <= asked <= longest):
-        raise RequestError(
-            f"context must be from 1 to the model's {longest} tokens, not {asked!r}."
-        )
+@dataclass(frozen=True, slots=True)
+class Wishes:
+    """What the user asked for, if anything, and the model's own limit."""
+
+    context: int | None
+    cache_tokens: int | None
+    longest: int
+    is_draft: bool = False
+
+    def __post_init__(self) -> None:
+        context, cache = self.context, self.cache_tokens
+        if context is not None and (type(context) is not int or not 1 <= context <= self.longest):
+            raise RequestError(
+                f"context must be from 1 to the model's {self.longest} tokens, not {context!r}."
+            )
+        if cache is not None and (type(cache) is not int or cache < (context or 1)):
+            least = f"the context of {context}" if context else "1"
+            raise RequestError(f"cache_tokens must be a number from {least} up, not {cache!r}.")
 
 
-def plan_memory(
-    weight_bytes: int, page_bytes: int, asked: int | None, longest: int, is_lazy: bool
-) -> Budget:
+def plan_memory(weight_bytes: int, page_bytes: int, wishes: Wishes, is_lazy: bool) -> Budget:
     """`is_lazy` says that pages cost nothing until they are used."""
     # Half of a limited address space is left for the threads' stacks and heaps.
     available = min(available_memory(), address_space_left() // 2)
     room = (available - weight_bytes - OVERHEAD_BYTES) // max(page_bytes, 1)
-    context = asked or longest
-    needed = -(-context // PAGE_TOKENS)
     if room < 1:
         raise OutOfMemoryError(
             f"The model needs {(weight_bytes + OVERHEAD_BYTES + page_bytes) / 1e9:.2f} GB of "
             f"memory, but {available / 1e9:.2f} GB is available. Free some, or use a smaller model."
         )
-    if room < needed:
-        if asked:
+    most_kept = _MOST_KEPT_BYTES // max(page_bytes, 1)
+    if wishes.is_draft:
+        # A reply that it has no room for merely goes without its guesses.
+        wanted = _pages_for(wishes.cache_tokens or wishes.longest * (_CONTEXTS if is_lazy else 1))
+        pages = max(1, min(room // 8, wanted))
+        return Budget(min(wishes.longest, pages * PAGE_TOKENS), pages, most_kept // 4)
+    for name, tokens in ("cache_tokens", wishes.cache_tokens), ("context", wishes.context):
+        if tokens and _pages_for(tokens) > room:
             raise OutOfMemoryError(
-                f"A context of {asked} tokens needs {needed * page_bytes / 1e9:.2f} GB beside the "
-                f"weights, but there is room for only {room * PAGE_TOKENS} tokens. Lower context."
+                f"{name}={tokens} needs {_pages_for(tokens) * page_bytes / 1e9:.2f} GB beside the "
+                f"weights, but there is room for only {room * PAGE_TOKENS} tokens. Lower {name}."
             )
-        context = room * PAGE_TOKENS
+
+    context = wishes.context or min(wishes.longest, wishes.cache_tokens or room * PAGE_TOKENS)
+    if context < (wishes.context or wishes.longest):
+        reason = "cache_tokens" if wishes.cache_tokens else "memory"
         logging.getLogger("oploom").warning(
-            "The context is lowered from %d to %d tokens to fit in memory.", longest, context
+            "The context is lowered from %d to %d tokens to fit in %s.",
+            *(wishes.longest, context, reason),
         )
-    return Budget(context, min(room, -(-longest // PAGE_TOKENS) * _CONTEXTS if is_lazy else needed))
+    least = _pages_for(wishes.cache_tokens or context)
+    if wishes.cache_tokens or not is_lazy:
+        return Budget(context, least, least)
+    # Other programs need memory too, and more of it as time goes on.
+    pages = max(least, min(room // 2, _pages_for(wishes.longest) * _CONTEXTS))
+    return Budget(context, pages, max(least, min(room // 4, most_kept)))
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

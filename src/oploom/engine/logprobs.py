@@ -1,14 +1,15 @@
 """The model's own log-probabilities, before any bias, penalty, temperature or cut."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from oploom.engine.distribution import Scores, most_likely
-
-Float = TypeVar("Float", np.float32, np.float64)
+from oploom import ops
+from oploom.errors import GenerationError
+from oploom.runtime import Executor, Plan
+from oploom.tensor import Array, Dim
 
 # Stands for minus infinity, which JSON cannot spell.
 _IMPOSSIBLE = np.finfo(np.float32).min
@@ -23,17 +24,25 @@ class TokenLogprob:
     top: dict[int, float]
 
 
-def log_softmax(logits: NDArray[Float]) -> NDArray[Float]:
-    shifted: NDArray[Float] = np.maximum(logits - logits.max(), _IMPOSSIBLE)
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted
+class Scorer:
+    """Scores tokens against up to `most_rows` rows of logits at a time."""
 
+    def __init__(self, executor: Executor, most_rows: int) -> None:
+        dims = {"x": Dim("rows", most_rows)}
+        self._log_softmax = Plan(ops.LogSoftMax(), executor, dims=dims)
+        self._top = lru_cache(32)(lambda count: Plan(ops.TopK(count), executor, dims=dims))
 
-def token_logprob(logits: Scores, token: int, top_count: int) -> TokenLogprob:
-    logprobs = log_softmax(logits)
-    top = {}
-    if top_count:
-        likely = most_likely(logits, min(top_count, len(logits)))
-        ranked = likely[np.argsort(-logits[likely], kind="stable")[:top_count]]
-        top = dict(zip(ranked.tolist(), logprobs[ranked].tolist(), strict=True))
-    return TokenLogprob(token, float(logprobs[token]), top)
+    def score(self, logits: Array, tokens: Sequence[int], top_count: int) -> list[TokenLogprob]:
+        """An entry for each token, from the row with its index."""
+        logprobs = self._log_softmax(logits[: len(tokens)]).numpy()
+        chosen = np.maximum(logprobs[np.arange(len(tokens)), tokens], _IMPOSSIBLE)
+        if np.isnan(chosen).any():
+            raise GenerationError(
+                "The model's logits hold NaN or infinity. Its weights may be damaged."
+            )
+        tops: list[dict[int, float]] = [{} for _ in tokens]
+        if top_count:
+            values, ids = self._top(min(top_count, logits.shape[1]))(logprobs)
+            rows = zip(ids.numpy().tolist(), np.maximum(values, _IMPOSSIBLE).tolist(), strict=True)
+            tops = [dict(zip(*row, strict=True)) for row in rows]
+        return list(map(TokenLogprob, tokens, chosen.tolist(), tops))

@@ -1,5 +1,6 @@
 """The options of a request: what each may be, and where its default comes from."""
 
+import json
 import math
 import reprlib
 from collections.abc import Callable, Mapping
@@ -12,6 +13,8 @@ from oploom.errors import CheckpointError, RequestError
 # Far beyond any useful setting, and small enough that no float32 score overflows.
 _LARGEST = 1e6
 _CUTS = ("top_k", "top_p", "min_p")
+_CONSTRAINTS = ("json_schema", "regex", "grammar")
+LONGEST_CONSTRAINT = 1 << 20
 _CONFIG_OPTIONS = ("temperature", "repetition_penalty", *_CUTS)
 # transformers applies this to a config that samples, and leaves it out when saving one.
 _IMPLIED_TOP_K = 50
@@ -33,9 +36,19 @@ class Options:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     ignore_eos: bool = False
+    json_schema: str | None = None
+    regex: str | None = None
+    grammar: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     speculate: bool = False
+
+    @property
+    def constraint(self) -> tuple[str, str] | None:
+        """The kind and the text of whichever is set."""
+        texts = {kind: getattr(self, kind) for kind in _CONSTRAINTS}
+        return next(((kind, text) for kind, text in texts.items() if text is not None), None)
 
 
 class OptionDefaults:
@@ -70,6 +83,8 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
             checked[name] = _CHECKS[name](value)
         except _Expected as expected:
             raise RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.") from None
+    if len(constraints := [name for name in _CONSTRAINTS if name in checked]) > 1:
+        raise RequestError(f"{' and '.join(constraints)} cannot be combined. Give one of them.")
     return checked
 
 
@@ -144,6 +159,21 @@ def _logit_bias(value: Any) -> dict[int, float]:
     return {int(token): float(min(max(bias, -_LARGEST), _LARGEST)) for token, bias in value.items()}
 
 
+def _pattern(value: Any) -> str:
+    if not isinstance(value, str) or len(value) > LONGEST_CONSTRAINT:
+        raise _Expected(f"a string of at most {LONGEST_CONSTRAINT:,} characters")
+    return value
+
+
+def _schema(value: Any) -> str:
+    try:
+        return _pattern(json.dumps(value, allow_nan=False) if isinstance(value, dict) else value)
+    except (_Expected, TypeError, ValueError, RecursionError):
+        raise _Expected(
+            f"a JSON schema of at most {LONGEST_CONSTRAINT:,} characters, as a dict or as text"
+        ) from None
+
+
 def _keywords(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         raise _Expected("a mapping from names to values")
@@ -163,7 +193,11 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "seed": _integer(),
     "stop": _stop,
     "logprobs": _logprobs,
+    "prompt_logprobs": _logprobs,
     "ignore_eos": _flag,
+    "json_schema": _schema,
+    "regex": _pattern,
+    "grammar": _pattern,
     "chat_template_kwargs": _keywords,
     "speculate": _flag,
 }

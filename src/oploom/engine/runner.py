@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from oploom.devices import executor_for
-from oploom.engine.budget import check_context, plan_memory
-from oploom.engine.pages import PageAllocator
+from oploom.engine.budget import Wishes, plan_memory
+from oploom.engine.logprobs import Scorer
+from oploom.engine.pages import PagedState
+from oploom.engine.sampling import Choices
+from oploom.engine.scheduler import Chunk, StepLimits
 from oploom.errors import RequestError, UnsupportedModelError
 from oploom.formats import Checkpoint
 from oploom.graph.builder import Call
 from oploom.host import disk_cache
 from oploom.models import build_decoder
 from oploom.models.decoder import Decoder
-from oploom.ops import PAGE_TOKENS, Linear, Operator, PagedAttention
+from oploom.ops import PAGE_TOKENS, Linear, Operator, PagedAttention, Sample
 from oploom.runtime import Device, Plan
 from oploom.tensor import FLOATS, INT32, Array, Dim, Tensor, TensorType
+
+CLOSED = "The model is closed. Load it again to use it."
 
 STEP_TOKENS = 512
 STEP_OUTPUTS = 128
@@ -33,19 +37,10 @@ _DIMS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Tokens of one sequence from position `start` on. The last `outputs` of them get logits."""
-
-    tokens: Sequence[int]
-    start: int
-    pages: Sequence[int]
-    outputs: int
-
-
 class Runner:
-    max_step_tokens = STEP_TOKENS
-    max_step_outputs = STEP_OUTPUTS
+    """`promised` is memory that another runner may yet take."""
+
+    limits = StepLimits(STEP_TOKENS, STEP_OUTPUTS, mixed_tokens=128)
 
     def __init__(
         self,
@@ -55,6 +50,9 @@ class Runner:
         device: Any = "auto",
         threads: int | None = None,
         context: int | None = None,
+        cache_tokens: int | None = None,
+        promised: int = 0,
+        is_draft: bool = False,
     ) -> None:
         executor = executor_for(device, threads)
         first = executor.devices[0]
@@ -66,7 +64,7 @@ class Runner:
         executor.offering(self.quant)
 
         decoder = _decoder_of(checkpoint)
-        check_context(context, decoder.context)
+        wishes = Wishes(context, cache_tokens, decoder.context, is_draft)
         self.vocab_size = decoder.vocab_size
         weights = {name: checkpoint.weights[name] for name in decoder.weights}
         linears = _linears(decoder)
@@ -89,19 +87,19 @@ class Runner:
             cache = decoder.caches[name]
             return holders[name].cache_type(pages, cache.kv_heads, cache.head_size)
 
-        budget = plan_memory(
-            sum(size for each, size in sizes if each.has_host_memory),
-            sum(cache_type(name, 1).nbytes for name in holders),
-            context,
-            decoder.context,
+        self.page_bytes = sum(cache_type(name, 1).nbytes for name in holders)
+        self.budget = budget = plan_memory(
+            promised + sum(size for each, size in sizes if each.has_host_memory),
+            self.page_bytes,
+            wishes,
             is_lazy=all(each.has_host_memory for each in holders.values()),
         )
         self.context = budget.context
-        self.pages = PageAllocator(budget.pages, PAGE_TOKENS)
         caches = {
             name: holder.allocate(cache_type(name, budget.pages), sparse=True)
             for name, holder in holders.items()
         }
+        self._caches = list(caches.values())
 
         def store(
             description: str, produce: Callable[[], Iterable[Array]], size: int
@@ -118,12 +116,42 @@ class Runner:
         # Kernels are specialised to this width, so it does not follow the memory that is free.
         self._table_width = -(-(context or decoder.context) // PAGE_TOKENS)
         self.plan.prepare(*self.inputs([]))
+        # A choice has at most a bias for each token, a history and a mask.
+        words = Dim("words", STEP_OUTPUTS * (3 * self.vocab_size + self.context + STEP_OUTPUTS))
+        dims = {"logits": _DIMS["wanted"], "choices": Dim("choices", STEP_OUTPUTS), "words": words}
+        self._sample = Plan(Sample(), executor, dims=dims)
+        self._sample.prepare(np.empty((0, self.vocab_size), np.float32), *Choices().arrays())
+        self.scorer = Scorer(executor, STEP_OUTPUTS)
 
     @property
     def plan(self) -> Plan:
         if self._plan is None:
-            raise RequestError("The model is closed. Load it again to use it.")
+            raise RequestError(CLOSED)
         return self._plan
+
+    @property
+    def most_bytes(self) -> int:
+        """Of the weights and a full KV cache."""
+        return self.weight_bytes + self.budget.pages * self.page_bytes
+
+    def new_state(self) -> PagedState:
+        """An empty account of the KV cache's pages."""
+        return PagedState(self.budget.pages, PAGE_TOKENS, self.budget.kept_pages)
+
+    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        """Carry out a list of (source, target), and empty it."""
+        for source, target in copies:
+            for cache in self._caches if source != target else ():
+                page = cache.type.with_shape(*cache.shape[1:])
+                held = cache.carve(source * page.nbytes, page)
+                cache.carve(target * page.nbytes, page).fill_from(held)
+        copies.clear()
+
+    def sample(self, chunks: Sequence[Chunk], choices: Choices) -> tuple[Array, list[int]]:
+        """A step's logits, and a token for each choice."""
+        logits = self.step(chunks)
+        tokens = self._sample(logits, *choices.arrays()).numpy().tolist() if choices.table else []
+        return logits, tokens
 
     def step(self, chunks: Sequence[Chunk]) -> Array:
         """Add the chunks to their sequences, and give the wanted logits, in order, as new rows."""
@@ -148,7 +176,7 @@ class Runner:
 
     def close(self) -> None:
         """Free the weights and the cache, once a step that is under way has ended."""
-        self._plan = None
+        self._plan, self._caches = None, []
 
 
 def _decoder_of(checkpoint: Checkpoint) -> Decoder:

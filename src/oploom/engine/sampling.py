@@ -1,72 +1,80 @@
-"""Chooses a token from a row of logits."""
+"""Puts the options and the history of replies into the inputs of the Sample operator."""
 
-import math
 import os
+import struct
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 import xxhash
 
-from oploom.engine.distribution import Scores, candidates, draw
 from oploom.engine.options import Options
-from oploom.errors import GenerationError
+from oploom.ops.sampling import Choice
+from oploom.tensor import INT32, Array
+
+_MOST_K = 2**31
+_KEY = struct.Struct("<2I")
+
+
+class Choices:
+    """The choices of one step."""
+
+    def __init__(self) -> None:
+        self.table = array("d")
+        self.words = array("i")
+
+    def __len__(self) -> int:
+        return len(self.table) // Choice.WIDTH
+
+    def arrays(self) -> tuple[Array, Array]:
+        return np.frombuffer(self.table).reshape(-1, Choice.WIDTH), np.frombuffer(self.words, INT32)
 
 
 class Sampler:
-    """The sampling state of one reply."""
+    """How one reply is sampled. A draw depends on the seed and the position, not on past draws."""
 
-    def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
-        self._options = options
+    def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._seed = int.from_bytes(os.urandom(8)) if options.seed is None else options.seed
+        self._settings = (
+            *(options.temperature, min(options.top_k, _MOST_K), options.top_p, options.min_p),
+            *(options.repetition_penalty, options.presence_penalty, options.frequency_penalty),
+        )
+        self._biases = b"".join(struct.pack("if", *pair) for pair in options.logit_bias.items())
         self._position = len(prompt)
-        self._biased = np.fromiter(options.logit_bias.keys(), np.intp)
-        self._biases = np.fromiter(options.logit_bias.values(), np.float32)
-        self._seen = np.zeros(vocab_size, np.bool_)
-        self._seen[list(prompt)] = True
-        self._reply_counts = np.zeros(vocab_size, np.float32)
-
-    def choose(self, logits: Scores) -> int:
-        """The token for the next position. It has no effect on later ones until it is recorded."""
-        scores = self.adjust(logits)
-        best = int(scores.argmax())
-        # argmax takes NaN for the largest value, so one look checks the whole row.
-        if not math.isfinite(scores[best]):
-            raise GenerationError(
-                f"The model's logits for position {self._position} hold NaN or infinity. "
-                "Its weights may be damaged."
-            )
-        if self._options.temperature == 0:
-            return best
-        tokens, weights = candidates(scores, self._options)
-        return int(tokens[draw(weights, _uniform(self._seed, self._position))])
+        self._penalizes = self._settings[-3:] != (1, 0, 0)
+        self._prompt = array("i", set(prompt) if options.repetition_penalty != 1 else ())
+        self._reply = array("i")
 
     def record(self, token: int) -> None:
         self._position += 1
-        self._seen[token] = True
-        self._reply_counts[token] += 1
+        self._reply.append(token)
 
-    def adjust(self, logits: Scores) -> Scores:
-        """The logits after the bias and the penalties; `logits` is left as it is."""
-        options = self._options
-        penalizes = (
-            options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        )
-        if not (penalizes or options.logit_bias):
-            return logits
-        scores = logits.copy()
-        scores[self._biased] += self._biases
-        if penalizes:
-            seen = np.flatnonzero(self._seen)
-            score, count = scores[seen], self._reply_counts[seen]
-            factor = options.repetition_penalty
-            scores[seen] = (
-                np.where(score < 0, score * factor, score / factor)
-                - options.presence_penalty * (count > 0)
-                - options.frequency_penalty * count
+    def add_choices(
+        self,
+        choices: Choices,
+        row: int,
+        guesses: Sequence[int] = (),
+        masks: Sequence[bytes] = (),
+        skipped: int = 0,
+    ) -> None:
+        """Choose from `row` on: the next token, then the one after each guess, were it right.
+
+        The first `skipped` of these choices are left out.
+        """
+        words, first = choices.words, len(choices.words)
+        words.frombytes(self._biases)
+        history = reply = end = len(words)
+        if self._penalizes:
+            reply = history + len(self._prompt)
+            end = reply + len(self._reply)
+            words += self._prompt + self._reply
+            words.extend(guesses)
+        for depth in range(skipped, len(guesses) + 1):
+            key = xxhash.xxh3_64_digest(b"%x %x" % (self._seed, self._position + depth))
+            last, mask = end + depth * self._penalizes, len(words)
+            if masks:
+                words.frombytes(masks[depth])
+            spans = first, history, history, last, reply, last, mask, len(words)
+            choices.table.extend(
+                (*self._settings, row + depth - skipped, *_KEY.unpack(key), *spans)
             )
-        return scores
-
-
-def _uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) that does not depend on which positions were drawn before."""
-    return (xxhash.xxh3_64_intdigest(b"%x %x" % (seed, position)) >> 11) / 2**53

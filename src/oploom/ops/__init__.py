@@ -16,7 +16,7 @@ from oploom.ops.batch import (
 from oploom.ops.dense import Linear, MatMul, MatMulTransB
 from oploom.ops.elementwise import Add, AddTo, GeluNew, Mul, Multiply, MulTo, Silu, Swiglu
 from oploom.ops.movement import CatDirect, Concat, Copy, CopyKVCache, PermuteSelf, Split
-from oploom.ops.norms import LayerNorm, RMSNorm, SoftMax, TopK
+from oploom.ops.norms import LayerNorm, LogSoftMax, RMSNorm, SoftMax, TopK
 from oploom.ops.paged import PAGE_TOKENS, CacheWrite, PagedAttention
 from oploom.ops.quantized import Dequantize, Quantized
 from oploom.ops.rotary import (
@@ -27,6 +27,7 @@ from oploom.ops.rotary import (
     RotatePosition2D,
 )
 from oploom.ops.rows import Embedding, GatherRows
+from oploom.ops.sampling import Sample
 from oploom.ops.tables import alibi_slopes, logn_table, rotary_tables
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "LlamaRotatePosition2D",
+    "LogSoftMax",
     "MatMul",
     "MatMulBatch",
     "MatMulTransB",
@@ -70,6 +72,7 @@ __all__ = [
     "Rope",
     "RotaryAngles",
     "RotatePosition2D",
+    "Sample",
     "Silu",
     "SoftMax",
     "SoftmaxBatch",

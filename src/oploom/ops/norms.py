@@ -73,6 +73,17 @@ class SoftMax(Operator):
 
 
 @dataclass(frozen=True)
+class LogSoftMax(SoftMax):
+    """The logarithm of SoftMax, which stays exact where that would round to zero."""
+
+    def run(self, x: Array) -> Array:
+        y: Array = wide(x) - wide(x).max(self.axis, keepdims=True, initial=-np.inf)
+        if y.size:
+            y -= np.log(np.exp(y).sum(self.axis, keepdims=True))
+        return y.astype(x.dtype, copy=False)
+
+
+@dataclass(frozen=True)
 class TopK(Operator):
     """The k largest values of the last axis, in descending order, and their int64 indices.
 

@@ -109,6 +109,16 @@ def exp(x: Value) -> Value:
     return exp2(x * LOG2_E)
 
 
+def log(x: Value) -> Value:
+    """Of a positive float64, to eleven digits. NaN stays NaN."""
+    # x = 2**exponent * rest, with the rest between the roots of a half and of two.
+    exponent = (x * math.sqrt(2)).view(I64) - (1023 << 52) >> 52
+    rest = (x.view(I64) - (exponent << 52)).view(F64) + x * 0
+    z = (rest - 1) / (rest + 1)
+    series = polynomial(z * z, [2 / (2 * k + 1) for k in range(7)]) * z
+    return fma(exponent.to(I32).to(F64), math.log(2), series)
+
+
 def gelu(x: Value) -> Value:
     """The approximation by tanh, as x * sigmoid(2u)."""
     factor = -2 * math.sqrt(2 / math.pi) * LOG2_E

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from oploom.devices.cpu.jit.flow import loop, vectors
-from oploom.devices.cpu.jit.maths import LOG2_E, ceil_div, exp2, fold, sqrt
+from oploom.devices.cpu.jit.maths import LOG2_E, ceil_div, exp2, fold, log, sqrt
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import (
     F32,
+    F64,
     LANES,
     Index,
     Value,
@@ -95,7 +96,7 @@ class SoftMaxLines(OverLines):
         keeps = out.dtype == F32
 
         def weight(at: Value, count: Index) -> Value:
-            return exp2((x.load(at, count) - peak) * LOG2_E, at_most_zero=True)
+            return _weight(x.load(at, count), peak)
 
         def kept_weight(at: Value, count: Index) -> Value:
             out.store(at, computed := weight(at, count), count)
@@ -104,6 +105,21 @@ class SoftMaxLines(OverLines):
         factor = 1.0 / line.reduce(kept_weight if keeps else weight, Value.__add__, 0)
         for _, at, count in line.steps():
             out.store(at, (out.load(at, count) if keeps else weight(at, count)) * factor, count)
+
+
+@dataclass(frozen=True)
+class LogSoftMaxLines(OverLines):
+    def line(self, n: Numbers, line: Line, *tensors: Pointer) -> None:
+        x, out = tensors
+        peak = line.reduce(x.load, maximum, -float("inf"))
+        total = line.reduce(lambda at, count: _weight(x.load(at, count), peak), Value.__add__, 0)
+        shift = log(total.to(F64)).to(F32)
+        for _, at, count in line.steps():
+            out.store(at, x.load(at, count) - peak - shift, count)
+
+
+def _weight(x: Value, peak: Value) -> Value:
+    return exp2((x - peak) * LOG2_E, at_most_zero=True)
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,7 @@ _WORST = -(1 << 63)
 
 @dataclass(frozen=True)
 class RankRows(Parametric):
-    """Numbers: width, k.
-
-    A row's output of indices serves as a heap with the worst on top. An entry is a value's rank
-    over its inverted index, so that one comparison also breaks ties.
-    """
+    """Numbers: width, k. A row's output of indices serves as its heap."""
 
     def tasks(self, n: Numbers, x: Operand, *operands: Operand) -> Index:
         return Shares(x.size // n.width, n.width).task_count
@@ -30,23 +26,29 @@ class RankRows(Parametric):
         x, values, indices = operands
         with Shares(x.size // n.width, n.width).each(index) as number:
             row, heap = x.data + number * n.width, indices.data + number * n.k
-            with loop(n.k) as i:
-                heap[i] = _WORST
-            worst = Var(traced(float("nan")))  # Nothing is at most that, so all get in at first.
-            for at, count in vectors(n.width):
-                with (
-                    when(any_lane(~(row.load(at, count) <= worst.value))),
-                    loop(at, at + count) as i,
-                ):
-                    entry = _flip(_bits(row[i])).to(I64) << 32 | _LAST_INDEX - i
-                    with when(entry > heap[0]):
-                        _sink(heap, n.k, entry)
-                        worst.value = _flip((heap[0] >> 32).to(I32)).view(F32)
+            keep_largest(row, n.width, heap, n.k)
             with loop(n.k) as taken:
                 last, entry = n.k - 1 - taken, heap[0]
                 _sink(heap, last, heap[last])
                 heap[last] = position = _LAST_INDEX - (entry & _LAST_INDEX)
                 values.data[number * n.k + last] = row[position]
+
+
+def keep_largest(row: Pointer, width: Index, heap: Pointer, k: Value) -> Value:
+    """Fill a heap of int64 with the k largest elements, the worst on top, and give that one.
+
+    An entry is a value's rank over its inverted index, so that one comparison also breaks ties.
+    """
+    with loop(k) as i:
+        heap[i] = _WORST
+    worst = Var(traced(float("nan")))  # Nothing is at most that, so all get in at first.
+    for at, count in vectors(width):
+        with when(any_lane(~(row.load(at, count) <= worst.value))), loop(at, at + count) as i:
+            entry = _flip(_bits(row[i])).to(I64) << 32 | _LAST_INDEX - i
+            with when(entry > heap[0]):
+                _sink(heap, k, entry)
+                worst.value = _flip((heap[0] >> 32).to(I32)).view(F32)
+    return worst.value
 
 
 def _bits(x: Value) -> Value:

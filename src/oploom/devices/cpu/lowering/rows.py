@@ -9,10 +9,11 @@ from oploom.devices.cpu.jit.values import LANES
 from oploom.devices.cpu.kernels.checks import RefuseBadIndices
 from oploom.devices.cpu.kernels.dequantize import DequantizeRows
 from oploom.devices.cpu.kernels.elementwise import FORMULAS, MapElements, PickRows, SwigluRows
-from oploom.devices.cpu.kernels.lines import LayerNormLines, SoftMaxLines
+from oploom.devices.cpu.kernels.lines import LayerNormLines, LogSoftMaxLines, SoftMaxLines
 from oploom.devices.cpu.kernels.norms import RMSNormRows
 from oploom.devices.cpu.kernels.ranking import RankRows
 from oploom.devices.cpu.kernels.rotary import ComputeAngles, TurnByIds, TurnHeads
+from oploom.devices.cpu.kernels.sampling import SampleRows
 from oploom.devices.cpu.kernels.scores import AddAlibi, HideScores, ScaleByTable
 from oploom.devices.cpu.lowering.base import (
     as_mask,
@@ -34,7 +35,7 @@ def _width(node: Node) -> int:
 def _lines(op: ops.SoftMax | ops.LayerNorm, node: Node) -> Node:
     shape = node.inputs[0].type.shape
     inner = math.prod(shape[op.axis :][1:])
-    kind = SoftMaxLines if isinstance(op, ops.SoftMax) else LayerNormLines
+    kind = {"SoftMax": SoftMaxLines, "LogSoftMax": LogSoftMaxLines}.get(op.name, LayerNormLines)
     return with_numbers(
         node, kind(inner == 1), {"length": shape[op.axis], "inner": inner, **vars(op)}
     )
@@ -87,11 +88,13 @@ TABLE = {
     "GatherRows": one_kernel(lambda op, node: PickRows()),
     "LayerNorm": one_kernel(_lines),
     "LlamaRotatePosition2D": one_kernel(_rotate),
+    "LogSoftMax": one_kernel(_lines),
     "NearlyRotatePosition2D": one_kernel(_rotate),
     "RMSNorm": one_kernel(lambda op, node: on_flat(node, RMSNormRows(_width(node), op.eps))),
     "Rope": one_kernel(lambda op, node: TurnHeads()),
     "RotaryAngles": one_kernel(lambda op, node: ComputeAngles(op.scale)),
     "RotatePosition2D": one_kernel(_rotate),
+    "Sample": one_kernel(lambda op, node: SampleRows()),
     "SoftMax": one_kernel(_lines),
     "Swiglu": one_kernel(lambda op, node: on_flat(node, SwigluRows(_width(node) // 2))),
     "TopK": one_kernel(

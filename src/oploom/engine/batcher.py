@@ -1,0 +1,139 @@
+"""One step for all jobs: schedule, guess, run the model, sample, and hand out the tokens."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+from oploom.engine.jobs import Job
+from oploom.engine.reply import Reply
+from oploom.engine.runner import Runner
+from oploom.engine.sampling import Choices
+from oploom.engine.scheduler import Chunk, Scheduler
+from oploom.engine.speculation import Speculator
+from oploom.errors import GenerationError, OploomError
+from oploom.tensor import Array
+
+
+@dataclass(slots=True)
+class Counts:
+    """Totals since the model was loaded."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Batcher:
+    """Only one thread at a time may call it. A job that fails takes no other with it."""
+
+    def __init__(self, runner: Runner, draft: Runner | None, counts: Counts) -> None:
+        self.state = runner.new_state()
+        self.scheduler: Scheduler[Job] = Scheduler(self.state, runner.limits)
+        self._runner = runner
+        self._speculator = Speculator(runner, draft)
+        self._counts = counts
+        self._masks: dict[Job, list[bytes]] = {}
+
+    def end(self, job: Job, error: Exception | None = None, is_sound: bool = True) -> None:
+        # The pages are free before the reader hears of it.
+        self.scheduler.remove(job, is_sound)
+        self._speculator.forget(job)
+        job.end(error)
+
+    def step(self) -> None:
+        chunks = self.scheduler.schedule()
+        self._runner.copy_pages(self.state.copies)
+        replies = [
+            job
+            for job, chunk in chunks.items()
+            if isinstance(job, Reply) and len(chunk.tokens) == job.remaining
+        ]
+        is_decoding = sum(len(chunk.tokens) for chunk in chunks.values()) == len(replies)
+        guesses = self._speculator.guess(replies) if is_decoding else {}
+
+        started = perf_counter()
+        self._masks.clear()
+        for reply in replies:
+            if reply.constraint or reply in guesses:
+                self._extend(reply, guesses.get(reply, []), chunks)
+        self._counts.steps += 1
+        self._run(chunks)
+        if is_decoding:
+            rows = sum(len(chunk.tokens) for chunk in chunks.values())
+            self._speculator.costs.observe(len(replies), rows, perf_counter() - started)
+        for job in chunks:
+            if job.results:
+                job.notify()
+
+    def _extend(self, reply: Reply, guesses: list[int], chunks: dict[Job, Chunk]) -> None:
+        if reply.constraint:
+            forced = reply.constraint.forced()
+            guesses = guesses if forced == guesses[: len(forced)] else forced
+            # The last token of a reply is never read by the model.
+            room = min(reply.full_length - len(reply.tokens), self._runner.limits.outputs) - 1
+            try:
+                self._masks[reply] = masks = reply.constraint.masks(guesses[: max(room, 0)])
+            except GenerationError as error:
+                del chunks[reply]
+                return self.end(reply, error)
+            guesses = guesses[: len(masks) - 1]
+        self.scheduler.extend(reply, guesses)
+
+    def _run(self, chunks: dict[Job, Chunk]) -> None:
+        choices, row = Choices(), 0
+        for job, chunk in chunks.items():
+            row += chunk.outputs
+            if isinstance(job, Reply) and len(chunk.tokens) >= job.remaining:
+                guesses = chunk.tokens[job.remaining :]
+                masks = self._masks.get(job, ())
+                job.sampler.add_choices(choices, row - 1 - len(guesses), guesses, masks)
+        try:
+            logits, chosen = self._runner.sample(list(chunks.values()), choices)
+        except Exception as error:
+            # A step can be repeated, so each job gets one of its own to show which is at fault.
+            for job, chunk in chunks.items():
+                if len(chunks) > 1:
+                    self._run({job: chunk})
+                else:
+                    self.end(job, _for_user(error), is_sound=False)
+            return
+
+        row = choice = 0
+        for job, chunk in chunks.items():
+            count = max(0, len(chunk.tokens) - job.remaining + 1) if isinstance(job, Reply) else 0
+            try:
+                self._hand_out(job, chunk, logits, row, chosen[choice : choice + count])
+            except Exception as error:
+                self.end(job, _for_user(error), is_sound=False)
+            row += chunk.outputs
+            choice += count
+
+    def _hand_out(self, job: Job, chunk: Chunk, logits: Array, row: int, chosen: list[int]) -> None:
+        kept = min(len(chunk.tokens), job.remaining)
+        if given := chunk.outputs - len(chosen):
+            job.read(logits[row : row + given], chunk.start + len(chunk.tokens) - chunk.outputs)
+        if chosen:
+            assert isinstance(job, Reply)
+            counts, length, guesses = self._counts, len(job.tokens), chunk.tokens[kept:]
+            if length == job.prompt_tokens:
+                counts.prompt_tokens += length
+                counts.cached_tokens += job.reused or 0
+            right = job.accept(chosen, guesses, logits, row + given)
+            kept += right
+            counts.completion_tokens += len(job.tokens) - length
+            counts.drafted_tokens += len(guesses)
+            counts.accepted_tokens += right
+        self.state.advance(job, kept)
+        job.wanted = max(job.wanted, job.computed)
+        if job.has_ended if isinstance(job, Reply) else not job.remaining:
+            self.end(job)
+
+
+def _for_user(error: Exception) -> Exception:
+    if isinstance(error, OploomError):
+        return error
+    wrapped = GenerationError(f"The request failed with {type(error).__name__}: {error}")
+    wrapped.__cause__ = error
+    return wrapped
