@@ -14,14 +14,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from command_line import existing_file, new_parser, positive, progress, run
+from command_line import (
+    add_openvino,
+    add_program,
+    add_threads,
+    check_labels,
+    existing_file,
+    new_parser,
+    openvino_label,
+    positive,
+    progress,
+    run,
+)
 from contenders import Contender, EngineProcess, LlamaBench
 from engines import OpenVino, Oploom, UnsupportedFileError
 from rounds import OPLOOM, run_rounds
 from standings import report, standing
 from workloads import Workload
-
-from oploom.host.resources import default_threads
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,24 +39,9 @@ def parse_arguments() -> argparse.Namespace:
     add("model", nargs="?", help="what oploom loads; leave it out to time only the peers")
     add("--quant", nargs="+", choices=["int8", "none"], default=["int8"], help="default: int8")
     add("--gguf", nargs="+", type=existing_file, help="the peers' file, one for each --quant")
-    add(
-        "--llama-bench",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("LABEL", "COMMAND"),
-        help="a llama-bench binary and its flags, quoted together; may be repeated",
-    )
-    add(
-        "--openvino",
-        nargs="*",
-        type=setting,
-        action="append",
-        default=[],
-        metavar="PROPERTY=VALUE",
-        help="time OpenVINO GenAI (the `bench` extra); may be repeated",
-    )
-    add("--threads", type=positive, default=default_threads(), help="for every contender")
+    add_program(parser, "llama-bench")
+    add_openvino(parser)
+    add_threads(parser)
     add("--rounds", type=positive, default=3, help="default: 3")
     add("--prefill", type=positive, nargs="*", default=[512, 4096], help="default: 512 4096")
     add("--decode", type=positive, nargs="*", default=[64], help="default: 64")
@@ -59,20 +53,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("there is nothing to time: give a model or a peer, and a workload")
     if (peers or options.gguf) and len(options.gguf or []) != len(options.quant):
         parser.error("the peers need one --gguf file for each --quant")
-    if len({OPLOOM, *peers}) <= len(peers):
-        parser.error("each contender needs a label of its own")
+    check_labels(parser, [OPLOOM, *peers])
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent} for --json")
     return options
-
-
-def setting(text: str) -> tuple[str, str]:
-    name, value = text.split("=", 1)
-    return name, value
-
-
-def openvino_label(properties: list[tuple[str, str]]) -> str:
-    return ", ".join(["OpenVINO GenAI", *map("=".join, properties)])
 
 
 def compare(options: argparse.Namespace, quant: str, gguf: Path | None) -> dict[str, Any]:

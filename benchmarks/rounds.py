@@ -1,5 +1,6 @@
 """Interleaved rounds, so that a machine that speeds up or slows down does so for everyone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -21,6 +22,13 @@ class Round:
     limits: dict[str, float] = field(default_factory=dict)
 
 
+def rotated(labels: Iterable[str], turn: int) -> list[str]:
+    """The order of one turn, so that no contender always goes first."""
+    order = list(labels)
+    first = turn % len(order)
+    return order[first:] + order[:first]
+
+
 def run_rounds(
     contenders: dict[str, Contender], workloads: list[Workload], count: int
 ) -> list[Round]:
@@ -36,12 +44,9 @@ def _run_round(
     result = Round()
     if isinstance(oploom := contenders.get(OPLOOM), EngineProcess):
         result.limits = oploom.call("limits")
-    # The order rotates, so that no contender always goes first.
-    labels = list(contenders)
-    first = len(earlier) % len(labels)
     for workload in workloads:
-        speeds = result.speeds[str(workload)] = dict.fromkeys(labels, 0.0)
-        for label in labels[first:] + labels[:first]:
+        speeds = result.speeds[str(workload)] = dict.fromkeys(contenders, 0.0)
+        for label in rotated(contenders, len(earlier)):
             last_speed = earlier[-1].speeds[str(workload)][label] if earlier else None
             speeds[label] = speed = _measure(contenders[label], workload, last_speed)
             progress(f"round {len(earlier) + 1}, {workload}, {label}: {speed:,.1f} tokens/s")
@@ -49,8 +54,10 @@ def _run_round(
 
 
 def _measure(contender: Contender, workload: Workload, last_speed: float | None) -> float:
-    speed = last_speed or workload.tokens / contender.seconds(workload, 1)[0]
-    quick = workload.tokens / speed < QUICK_SECONDS
+    speed = last_speed or workload.total_tokens / contender.seconds(workload, 1)[0]
+    quick = workload.total_tokens / speed < QUICK_SECONDS
     if last_speed is None and not quick:
         return speed
-    return workload.tokens / median(contender.seconds(workload, QUICK_REPEATS if quick else 1))
+    return workload.total_tokens / median(
+        contender.seconds(workload, QUICK_REPEATS if quick else 1)
+    )

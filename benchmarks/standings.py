@@ -23,14 +23,16 @@ def standing(workload: Workload, rounds: list[Round]) -> Standing:
     speeds = {label: median(sample[label] for sample in samples) for label in samples[0]}
     fastest_peer = max((speed for label, speed in speeds.items() if label != OPLOOM), default=None)
     ratios = {label: speeds[label] / fastest_peer for label in speeds} if fastest_peer else {}
-    share = speeds[OPLOOM] / _median_limit(workload.kind, rounds) if OPLOOM in speeds else None
+    has_limit = workload.kind in rounds[0].limits
+    share = speeds[OPLOOM] / _median_limit(workload.kind, rounds) if has_limit else None
     return Standing(str(workload), speeds, ratios, share)
 
 
-def report(standings: list[Standing], rounds: list[Round]) -> str:
+def report(standings: list[Standing], rounds: list[Round], *more_rows: list[str]) -> str:
     rows = [[label, *(_cell(each, label) for each in standings)] for label in standings[0].speeds]
+    rows += more_rows
     note = f"Medians of {len(rounds)} round(s); in brackets, the ratio to the fastest peer."
-    if OPLOOM in standings[0].speeds:
+    if standings[0].oploom_share_of_limit:
         shares = (f"{each.oploom_share_of_limit:.0%}" for each in standings)
         rows.append(["oploom's share of the limit", *shares])
         note += (

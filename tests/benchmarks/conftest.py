@@ -17,3 +17,14 @@ def benchmark_command():
         return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
     return run
+
+
+@pytest.fixture
+def table_rows():
+    def parse(text):
+        """The cells of each row of the Markdown tables, by its first cell."""
+        lines = [line for line in text.splitlines() if line.startswith("|")]
+        rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+        return {first: rest for first, *rest in rows}
+
+    return parse

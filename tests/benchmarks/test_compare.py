@@ -124,13 +124,14 @@ def test_engines_are_timed_on_fresh_prompts_and_decode_steps_alone(monkeypatch):
         def __init__(self):
             self.now, self.prompts = 0, []
 
-        def generate(self, prompt, new_tokens):
-            self.prompts.append(tuple(prompt))
-            self.now += len(prompt) + 10 * (new_tokens - 1)
-            return new_tokens
+        def generate(self, prompts, new_tokens):
+            self.prompts += map(tuple, prompts)
+            self.now += sum(map(len, prompts)) + 10 * (new_tokens - 1)
+            return len(prompts) * new_tokens
 
     engine = Clockwork()
     monkeypatch.setattr("engines.time.perf_counter", lambda: engine.now)
     assert engine.seconds(Workload("prefill", 64), 2) == [64, 64]
     assert engine.seconds(Workload("decode", 7), 2) == [70, 70]
+    assert engine.seconds(Workload("batch", 7, streams=4, untimed_prompt_tokens=9), 1) == [70]
     assert len({prompt[:4] for prompt in engine.prompts}) == len(engine.prompts)
