@@ -61,7 +61,7 @@ class Call:
         return self.exchange.response(await self._for_each_reply(self._collect))
 
     async def relay(self, write: Callable[[bytes], Awaitable[None]]) -> None:
-        """Send the answer as events, with one write for all the deltas that are ready."""
+        """Send all events but the closing ones, with one write for the deltas that are ready."""
 
         async def forward(index: int) -> None:
             while deltas := await self._read(index):
@@ -70,7 +70,6 @@ class Call:
 
         await write(self.exchange.opening())
         await self._for_each_reply(forward)
-        await write(self.exchange.closing())
 
     async def _collect(self, index: int) -> list[Delta]:
         if not self.exchange.needs_each_delta:

@@ -10,7 +10,6 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    FailFast,
     Field,
     ValidationError,
     model_validator,
@@ -24,7 +23,7 @@ from oploom.protocols.wire import Json
 T = TypeVar("T")
 
 # A long list of bad items would otherwise make as long a list of errors.
-Many = Annotated[list[T], FailFast()]
+Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 def _check_size(value: T) -> T:
