@@ -1,5 +1,6 @@
 """The Python interface from end to end, on a tiny checkpoint."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 import transformers
 from api.edits import BOS, BOS_TEXT, add_bos_twice, edit_json, spoil_embedding
+from engine.scripted import wait_until_idle
 from support.checkpoints import VOCAB_SIZE, transformers_logits
 
 import oploom
@@ -42,7 +44,7 @@ def test_generate_and_chat_say_what_transformers_says(folder, device):
 def test_logits_across_several_steps_are_those_of_transformers(tiny_llama):
     tokens = np.random.default_rng(0).integers(VOCAB_SIZE, size=700)
     with oploom.load(tiny_llama, device="reference") as model:
-        assert len(tokens) > model.runner.max_step_outputs
+        assert len(tokens) > model.runner.limits.outputs
         logits = model.logits(tokens)
     assert logits.dtype == np.float32
     np.testing.assert_allclose(logits, transformers_logits(tiny_llama, tokens.tolist()), atol=1e-3)
@@ -69,12 +71,15 @@ def test_a_streamed_reply_equals_the_whole_one(model, options):
         assert (deltas[-1].finish_reason, deltas[-1].usage) == (whole.finish_reason, whole.usage)
 
 
-def test_closing_a_stream_frees_its_pages(model):
+def test_closing_a_stream_frees_its_pages(model, monkeypatch):
+    step, permits = model.runner.step, threading.Semaphore(1)
+    monkeypatch.setattr(model.runner, "step", lambda chunks: permits.acquire() and step(chunks))
     stream = model.stream(TEXT, ignore_eos=True)
     next(stream)
-    assert model.runner.pages.used > 0
+    assert model.stats().used_cache_tokens > 0
     stream.close()
-    assert model.runner.pages.used == 0
+    permits.release()
+    wait_until_idle(model)
 
 
 def test_threads_that_share_a_model_get_their_own_replies(model):
@@ -83,7 +88,7 @@ def test_threads_that_share_a_model_get_their_own_replies(model):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(reply, range(8))) == [reply(seed) for seed in range(8)]
-    assert model.runner.pages.used == 0
+    assert model.stats().used_cache_tokens == 0
 
 
 def test_either_eos_id_ends_the_reply(folder):
@@ -105,9 +110,11 @@ def test_every_entry_point_gives_the_model_one_bos(folder, monkeypatch):
     add_bos_twice(folder)
     messages, fed = [{"role": "user", "content": TEXT}], []
     with oploom.load(folder, quant="none") as model:
-        step, ids = model.runner.step, [BOS, *model.tokenize(TEXT)]
+        stream, ids = model.engine.stream, [BOS, *model.tokenize(TEXT)]
         monkeypatch.setattr(
-            model.runner, "step", lambda chunks: fed.append(list(chunks[0].tokens)) or step(chunks)
+            model.engine,
+            "stream",
+            lambda prompt, *rest: fed.append(prompt) or stream(prompt, *rest),
         )
         for prompt in (TEXT, BOS_TEXT + TEXT, ids):
             model.generate(prompt, max_tokens=1)
@@ -117,7 +124,7 @@ def test_every_entry_point_gives_the_model_one_bos(folder, monkeypatch):
         with pytest.raises(RequestError, match="empty"):
             model.generate("")
     assert ids.count(BOS) == 1
-    assert fed == [ids] * 8
+    assert fed == [*[ids] * 8, []]
 
 
 def test_template_variables_reach_the_template(folder):
@@ -191,7 +198,6 @@ def test_bad_input_names_its_cause(model, method, argument, options, message):
 def test_a_closed_model_says_so(tiny_llama):
     with oploom.load(tiny_llama, quant="none") as model:
         stream = model.stream(TEXT, ignore_eos=True)
-        next(stream)
     for call in (lambda: next(stream), lambda: model.generate(TEXT), lambda: model.logits([5])):
         with pytest.raises(RequestError, match="closed"):
             call()

@@ -1,51 +1,18 @@
 """The generation loop, over a runner that says what each test tells it to."""
 
 import json
+import threading
 from dataclasses import asdict
 
 import numpy as np
 import pytest
-from engine.scripted import ScriptedRunner
+from engine.scripted import EOS, PROMPT, checksum, complete, wait_until, wait_until_idle
 from support.checkpoints import VOCAB_SIZE
 
-from oploom.engine.generation import Engine
 from oploom.engine.options import Options
 from oploom.engine.results import Usage, join_deltas
+from oploom.engine.scheduler import Scheduler
 from oploom.errors import GenerationError, PromptTooLongError, RequestError
-from oploom.text import Tokenizer
-
-PROMPT = [40, 41, 42]
-EOS = 2
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tiny_llama):
-    return Tokenizer.from_folder(tiny_llama)
-
-
-@pytest.fixture
-def engine_for(tokenizer):
-    """Makes an engine from a script, or from the text or the steps of its reply to PROMPT."""
-    engines = []
-
-    def make(script, eos=(EOS,), context=64):
-        if not callable(script):
-            steps = [*tokenizer.encode(script), EOS] if isinstance(script, str) else script
-            return make(lambda history: steps[len(history) - len(PROMPT)], eos, context)
-        engines.append(Engine(ScriptedRunner(script, context), tokenizer, frozenset(eos)))
-        return engines[-1]
-
-    yield make
-    assert [engine.runner.pages.used for engine in engines] == [0] * len(engines)
-
-
-def complete(engine, prompt=PROMPT, **options):
-    return join_deltas(engine.stream(prompt, Options(**options)))
-
-
-def checksum(history):
-    """A next token that depends on every earlier one, and is never EOS."""
-    return 3 + hash(tuple(history)) % (VOCAB_SIZE - 3)
 
 
 def continuation(prompt, count):
@@ -176,28 +143,74 @@ def test_interleaved_streams_keep_to_their_own_pages(engine_for):
     assert replies == [continuation(prompt, 7) for prompt in prompts]
 
 
-def test_pages_are_held_only_while_a_stream_is_under_way(engine_for):
+def test_closing_or_dropping_a_stream_stops_its_work(engine_for):
     engine = engine_for(checksum)
-    pages = engine.runner.pages
-    closed, dropped, finished = (engine.stream(PROMPT, Options(max_tokens=2)) for _ in range(3))
-    assert pages.used == 0
-    next(closed), next(dropped), next(finished)
-    assert pages.used == 3
+    engine.runner.permits = permits = threading.Semaphore(0)
+    closed, dropped, unread = (engine.stream([i, 5], Options()) for i in (10, 11, 12))
+    assert engine.stats().waiting == 0
+    closed.start(), dropped.start(), permits.release(3)
+    next(closed), next(dropped)
+    assert engine.stats().running == 2
     closed.close()
     del dropped
-    assert pages.used == 1
-    assert next(finished).finish_reason == "length"
-    assert pages.used == 0
+    permits.release(1)
+    wait_until_idle(engine)
+    assert list(closed) == [] and engine.stats().steps <= 4
+    assert unread.timing.queued is None
 
 
-def test_an_interrupted_step_frees_its_pages(engine_for):
-    def interrupt(history):
-        raise KeyboardInterrupt
+def test_a_reader_that_never_reads_holds_nobody_back(engine_for):
+    engine = engine_for(checksum, context=16, pages=4)
+    idle = engine.stream([9], Options())
+    idle.start()
+    assert complete(engine).token_ids == continuation(PROMPT, 13)
+    assert idle.result().token_ids == continuation([9], 15)
 
-    engine = engine_for(interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        complete(engine)
-    assert engine.runner.pages.used == 0
+
+def test_a_step_that_raises_fails_only_the_request_that_caused_it(engine_for):
+    engine = engine_for(lambda history: checksum(history) + 0 // (history[0] - 99))
+    engine.runner.permits = permits = threading.Semaphore(0)
+    streams = [engine.stream([first], Options(max_tokens=9)) for first in (10, 99, 11)]
+    for stream in streams:
+        stream.start()
+    permits.release(100)
+    with pytest.raises(GenerationError, match="ZeroDivisionError"):
+        streams[1].result()
+    assert [s.result().token_ids for s in streams[::2]] == [continuation([i], 9) for i in (10, 11)]
+    assert engine.stats().failure is None
+
+
+def test_when_the_engine_dies_every_request_fails_and_none_hangs(engine_for, monkeypatch):
+    engine = engine_for(checksum)
+    monkeypatch.setattr(Scheduler, "schedule", lambda self: [][0])
+    for _ in range(2):
+        with pytest.raises(GenerationError, match="engine stopped with IndexError"):
+            complete(engine)
+    assert "IndexError" in engine.stats().failure
+
+
+def test_a_prefix_is_reused_to_the_token_and_reported(engine_for):
+    engine, prompt = engine_for(checksum), list(range(10, 20))
+    replies = [complete(engine, prompt, max_tokens=4) for _ in range(3)]
+    assert [reply.token_ids for reply in replies] == [continuation(prompt, 4)] * 3
+    assert [reply.usage.cached_tokens for reply in replies] == [0, 9, 9]
+    # The next turn finds the reply too, but for its last token, which the model never read.
+    assert complete(engine, [*prompt, *replies[0].token_ids, 7]).usage.cached_tokens == 13
+    assert complete(engine, [*prompt[:6], 7, 8]).usage.cached_tokens == 6
+    assert complete(engine, prompt[1:]).usage.cached_tokens == 0
+    assert engine.stats().cached_tokens == 9 + 9 + 13 + 6
+
+
+@pytest.mark.parametrize("length", [1, 2, 4, 20])
+def test_prompt_logprobs_cover_all_but_the_first_token_even_if_cached(engine_for, length):
+    engine = engine_for(checksum)
+    prompt = [9, *continuation([9], length)][:length]
+    complete(engine, prompt, max_tokens=1)
+    first, second = engine.stream(prompt, Options(max_tokens=2, prompt_logprobs=1))
+    likeliest = pytest.approx(10 - np.log(np.exp(10) + VOCAB_SIZE - 1), abs=1e-5)
+    entries = [(each.token_id, each.logprob, each.top) for each in first.prompt_logprobs]
+    assert entries == [(token, likeliest, {token: likeliest}) for token in prompt[1:]]
+    assert (second.prompt_logprobs, second.usage.cached_tokens) == (None, 0)
 
 
 @pytest.mark.parametrize(
@@ -229,12 +242,17 @@ def test_a_biased_token_must_exist(engine_for):
 
 def test_a_closed_engine_never_steps(engine_for):
     engine = engine_for(checksum)
-    stream = engine.stream(PROMPT, Options())
+    engine.runner.permits = permits = threading.Semaphore(1)
+    stream, unstarted = (engine.stream(PROMPT, Options()) for _ in range(2))
     next(stream)
+    wait_until(lambda: engine.stats().steps == 2)
+    closer = threading.Thread(target=engine.close)
+    closer.start()
+    wait_until(engine._refusal)
+    permits.release(10)
+    closer.join()
     engine.close()
-    engine.close()
-    with pytest.raises(RequestError, match="closed"):
-        next(stream)
-    with pytest.raises(RequestError, match="closed"):
-        engine.stream(PROMPT, Options())
-    assert (engine.runner.closes, len(engine.runner.chunks)) == (1, 1)
+    for refused in stream.result, unstarted.result, lambda: engine.stream(PROMPT, Options()):
+        with pytest.raises(RequestError, match="closed"):
+            refused()
+    assert (engine.runner.closes, len(engine.runner.chunks)) == (1, 2)

@@ -6,8 +6,8 @@ from support.checkpoints import VOCAB_SIZE, save_tiny_llama
 
 import oploom
 from oploom.engine import budget
-from oploom.engine.pages import PageAllocator
-from oploom.engine.runner import Chunk, Runner
+from oploom.engine.runner import Runner
+from oploom.engine.scheduler import Chunk
 from oploom.errors import OploomError, OutOfMemoryError
 from oploom.formats import open_checkpoint
 from oploom.host import disk_cache
@@ -22,13 +22,12 @@ def test_logits_have_the_same_bits_in_any_batch(tiny_llama, quant, threads):
         alone = [model.logits(prompt) for prompt in prompts]
 
     runner = Runner(open_checkpoint(tiny_llama), quant=quant, threads=threads)
-    done, tables = [0] * len(prompts), [[] for _ in prompts]
+    done, tables = [0] * len(prompts), random.permutation(80).reshape(len(prompts), -1).tolist()
     while active := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
         chunks, expected = [], []
         for i in random.permutation(active):
             tokens = prompts[i][done[i] : done[i] + random.choice([1, 1, 2, 7, 33, 90])]
             outputs, end = int(random.integers(min(len(tokens), 20) + 1)), done[i] + len(tokens)
-            runner.pages.grow(tables[i], end)
             chunks.append(Chunk(tokens, done[i], tables[i], outputs))
             expected.append(alone[i][end - outputs : end])
             done[i] = end
@@ -91,13 +90,17 @@ def test_packed_weights_are_reused_until_damaged_or_outdated(tmp_path, monkeypat
     assert not np.allclose(logits(), first, atol=0.1)
 
 
-def test_pages_are_taken_lowest_first_and_never_in_part():
-    pages, first, second = PageAllocator(4, page_tokens=10), [], []
-    pages.grow(first, 11)
-    pages.grow(second, 10)
-    with pytest.raises(OutOfMemoryError, match="40 tokens is full"):
-        pages.grow(second, 21)
-    assert (first, second, pages.used) == ([0, 1], [2], 3)
-    pages.release(first)
-    pages.grow(second, 21)
-    assert (first, second, pages.used) == ([], [2, 0, 1], 3)
+def test_cache_tokens_sizes_the_cache_and_bounds_the_context(tiny_llama, caplog):
+    with oploom.load(tiny_llama, cache_tokens=128) as model:
+        assert (model.context, model.stats().cache_tokens) == (128, 128)
+        assert "to fit in cache_tokens" in caplog.text
+    with pytest.raises(OploomError, match=r"cache_tokens.*context of 200"):
+        oploom.load(tiny_llama, cache_tokens=128, context=200)
+    with pytest.raises(OutOfMemoryError, match="Lower cache_tokens"):
+        oploom.load(tiny_llama, cache_tokens=10**12)
+
+
+def test_the_default_cache_leaves_half_of_the_memory_and_keeps_less_when_idle(monkeypatch):
+    monkeypatch.setattr(budget, "available_memory", lambda: budget.OVERHEAD_BYTES + 1000 * 10**6)
+    planned = budget.plan_memory(200 * 10**6, 10**6, budget.Wishes(None, None, 4096), is_lazy=True)
+    assert planned == budget.Budget(context=4096, pages=400, kept_pages=200)

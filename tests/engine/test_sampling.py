@@ -1,13 +1,17 @@
 """Sampling, against transformers' logits processors and the odds that they define."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from oploom.engine.distribution import candidates, draw
+import oploom
+from oploom import ops
 from oploom.engine.options import Options
-from oploom.engine.sampling import Sampler
+from oploom.engine.sampling import Choices, Sampler
+from oploom.ops.sampling import FAILED, Choice, adjust, odds
 
 
 def random_logits(size, spread=3.0, seed=0):
@@ -31,12 +35,18 @@ def transformers_odds(logits, seen, options):
     return scores.softmax(-1)[0].numpy()
 
 
-def choices(logits, options, count):
-    sampler, tokens = Sampler(options, [0], len(logits)), []
-    for _ in range(count):
-        tokens.append(sampler.choose(logits))
-        sampler.record(tokens[-1])
-    return tokens
+def inputs(sampler, count=1, masks=()):
+    """The choices at so many positions in a row, all from row 0."""
+    made = Choices()
+    sampler.add_choices(made, 0, [0] * (count - 1), masks)
+    table, words = made.arrays()
+    table[:, Choice.ROW] = 0
+    return table, words
+
+
+def choices(logits, options, count, device="cpu"):
+    arguments = inputs(Sampler(options, [0]), count)
+    return oploom.run(ops.Sample(), logits[None], *arguments, device=device).numpy().tolist()
 
 
 @pytest.mark.parametrize(("size", "spread"), [(7, 1), (331, 0.5), (1025, 3), (49152, 4)])
@@ -61,21 +71,25 @@ def choices(logits, options, count):
 def test_the_odds_are_those_of_transformers(size, spread, settings):
     logits, options = random_logits(size, spread), Options(**{"temperature": 1.0} | settings)
     prompt, reply = [1, 2, 2], [int(logits.argmax()), 4]
-    sampler = Sampler(options, prompt, size)
+    sampler = Sampler(options, prompt)
     for token in reply:
         sampler.record(token)
-    tokens, weights = candidates(sampler.adjust(logits), options)
+    (choice,), words = inputs(sampler)
+    weights = odds(adjust(logits, choice, words), choice)
     expected = transformers_odds(logits, prompt + reply, options)
-    np.testing.assert_array_equal(tokens, np.flatnonzero(expected))
-    np.testing.assert_allclose(weights / weights.sum(), expected[tokens], rtol=1e-4)
+    np.testing.assert_array_equal(np.flatnonzero(weights), np.flatnonzero(expected))
+    np.testing.assert_allclose(weights / weights.sum(), expected, rtol=1e-4)
+    options = replace(options, seed=size)
+    assert choices(logits, options, 12) == choices(logits, options, 12, "reference")
 
 
 def test_presence_and_frequency_count_the_reply_but_not_the_prompt():
-    sampler = Sampler(Options(presence_penalty=0.5, frequency_penalty=0.25), [0, 0, 1], 4)
+    sampler = Sampler(Options(presence_penalty=0.5, frequency_penalty=0.25), [0, 0, 1])
     for token in [1, 2, 2, 2]:
         sampler.record(token)
     logits = np.ones(4, np.float32)
-    assert sampler.adjust(logits).tolist() == [1, 0.25, -0.25, 1]
+    (choice,), words = inputs(sampler)
+    assert adjust(logits, choice, words).tolist() == [1, 0.25, -0.25, 1]
     assert logits.tolist() == [1, 1, 1, 1]
 
 
@@ -87,18 +101,32 @@ def test_tokens_are_drawn_as_often_as_their_odds_say():
     assert (np.abs(drawn - expected) <= 4 * np.sqrt(expected)).all()
 
 
-@pytest.mark.parametrize("size", [1, 511, 512, 513, 5000])
-def test_a_draw_inverts_the_running_sum(size):
-    weights = np.random.default_rng(size).uniform(0.1, 1, size).astype(np.float32)
-    middles = (weights.cumsum(dtype=np.float64) - weights / 2) / weights.sum(dtype=np.float64)
-    assert [draw(weights, middle) for middle in middles] == list(range(size))
+@pytest.mark.parametrize("size", [2, 33, 49152])
+def test_even_odds_give_even_and_independent_draws(size):
+    tokens = np.array(choices(np.zeros(size, np.float32), Options(temperature=1, seed=3), 4001))
+    for pattern in (tokens % 2, tokens * 2 // (size + size % 2)):
+        pairs = np.bincount(pattern[:-1] * 2 + pattern[1:], minlength=4)
+        assert (np.abs(pairs - 1000) < 170).all()
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_the_extreme_draws_never_land_on_an_impossible_token(seed):
-    weights = np.zeros(4000, np.float32)
-    weights[700:2100] = np.random.default_rng(seed).uniform(0.1, 1, 1400)
-    assert (draw(weights, 0.0), draw(weights, 1 - 2**-53)) == (700, 2099)
+def test_close_odds_nearly_always_draw_the_same_token():
+    logits, options = random_logits(5000), Options(temperature=1, seed=5)
+    near = logits + random_logits(5000, spread=0.1, seed=1)
+    assert np.equal(choices(logits, options, 500), choices(near, options, 500)).mean() > 0.85
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_only_allowed_tokens_are_drawn(temperature):
+    logits, sampler = random_logits(100), Sampler(Options(temperature=temperature, seed=0), [0])
+    logits[[33, 99]] = -20
+
+    def drawn(allowed):
+        mask = sum(1 << token for token in allowed).to_bytes(16, "little")
+        arguments = inputs(sampler, 40, [mask] * 40)
+        return set(oploom.run(ops.Sample(), logits[None], *arguments).numpy().tolist())
+
+    assert drawn([33, 99, 120]) == ({33, 99} if temperature else {33})
+    assert drawn([120]) == {FAILED}
 
 
 def test_a_seed_decides_the_reply():

@@ -42,7 +42,7 @@ def test_memory_agrees_with_the_runner(report, model):
     memory, runner = report.memory, model.runner
     assert memory.workspace == runner.plan.workspace_size(*runner.inputs([]))
     assert memory.workspace < memory.workspace_without_reuse
-    assert memory.state == memory.kv_cache_per_token * runner.pages.count * 64
+    assert memory.state == memory.kv_cache_per_token * runner.budget.pages * 64
     assert memory.packed_weights == pytest.approx(runner.weight_bytes, rel=0.1)
     assert memory.other_constants == pytest.approx(4 * VOCAB_SIZE * WIDTH, rel=0.01)
 
@@ -58,7 +58,7 @@ def test_layers_fold_unless_all_are_asked_for(report):
 def test_the_model_is_left_as_it_was(model, limits):
     before = model.logits([5, 6, 7])
     inspect_model(model, prompt_tokens=8, rounds=1, limits=limits)
-    assert model.runner.pages.used == 0
+    assert model.stats().used_cache_tokens == 0
     assert (model.logits([5, 6, 7]) == before).all()
 
 
@@ -74,4 +74,4 @@ def test_the_model_is_left_as_it_was(model, limits):
 def test_bad_sizes_are_refused(model, options, message):
     with pytest.raises(RequestError, match=message):
         inspect_model(model, **options)
-    assert model.runner.pages.used == 0
+    assert model.stats().used_cache_tokens == 0

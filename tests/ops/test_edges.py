@@ -218,7 +218,7 @@ MOVERS = {"CatBatch", "CatDirect", "CatDirectBatch", "Concat", "CopyKVCache"}
 
 
 @every_device
-@pytest.mark.parametrize("name", sorted(set(OPERATORS) - MOVERS))
+@pytest.mark.parametrize("name", sorted(set(OPERATORS) - MOVERS - {"Sample"}))
 def test_floats_may_be_mixed_and_the_first_decides(name, device):
     op, (first, *others) = CASES[name](Draw.seeded(0))
     for at, dtype in zip(range(len(others)), [FLOAT16, BFLOAT16] * 2, strict=False):

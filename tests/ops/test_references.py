@@ -18,7 +18,8 @@ from oploom.testing import OPERATORS, assert_close
 from oploom.testing.cases import CASES, Draw
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+# PyTorch has no Sample; the engine's tests hold it to transformers.
+@pytest.mark.parametrize("name", [name for name in OPERATORS if name != "Sample"])
 def test_the_definition_agrees_with_pytorch(name):
     for seed in range(18):
         draw = Draw.seeded(seed)

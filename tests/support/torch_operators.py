@@ -152,6 +152,7 @@ IN_TORCH = {
     "RotaryAngles": rotary_angles,
     "RotatePosition2D": glm_rotation,
     "Silu": lambda op, x: functional.silu(x),
+    "LogSoftMax": lambda op, x: x.log_softmax(op.axis),
     "SoftMax": lambda op, x: x.softmax(op.axis),
     "SoftmaxBatch": per_entry("SoftMax"),
     "Split": split,

@@ -13,7 +13,8 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)
+    """It tells how a reply was served, not what it is, so `==` leaves it out."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from oploom import ops
+from oploom.ops.sampling import Choice
 from oploom.tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, Array, DType, Tensor
 
 T = TypeVar("T")
@@ -140,13 +141,34 @@ def _rms_norm(d: Draw) -> Use:
     return ops.RMSNorm(d.choice(1e-5, 0.1)), [d.floats(*shape, scale=300), d.floats(shape[-1])]
 
 
-def _softmax(d: Draw) -> Use:
-    return ops.SoftMax(d.axis(shape := d.shape())), [d.floats(*shape, scale=d.choice(1, 50))]
+def _softmax(d: Draw, kind: type[ops.SoftMax] = ops.SoftMax) -> Use:
+    return kind(d.axis(shape := d.shape())), [d.floats(*shape, scale=d.choice(1, 50))]
 
 
 def _top_k(d: Draw) -> Use:
     x = np.round(d.floats(*d.shape(), scale=d.choice(2, 100)))  # Rounding makes ties.
     return ops.TopK(d.choice(1, d.between(1, x.shape[-1]))), [x]
+
+
+def _sample(d: Draw) -> Use:
+    """Spans, ids and rows may all lie out of range."""
+    size, rows = d.size(), d.small()
+    ids = d.random.integers(-1, size + 1, 2 * size + 8).astype(INT32)
+    biases = np.stack([ids[:4], d.floats(4, scale=3).astype(FLOAT32).view(INT32)], axis=1)
+    mask = d.random.integers(1 << 32, size=-(-size // 32), dtype=np.uint32).view(INT32)
+    words = np.concatenate([biases.reshape(-1), ids, mask])
+    masks = len(words) - len(mask)
+
+    def choice() -> list[float]:
+        cuts = d.choice(0, 0, 1, 5, 500), d.choice(1, 1, 0, 0.31, 0.93), d.choice(0, 0, 0.11, 1)
+        penalties = d.choice((1, 0, 0), (1.3, 0, 0), (0.8, 0.55, -0.27))
+        key, end = d.random.integers(1 << 32, size=2), d.between(8, masks)
+        spans = -3, d.between(0, 8), 8, end, d.between(8, end), end, masks, d.choice(0, 10**12)
+        row = d.choice(0, 0, rows - 1, rows - 1, d.between(-1, rows))
+        return [d.choice(0, 0.3, 1, 1, 4), *cuts, *penalties, row, *key, *spans]
+
+    choices = np.array([choice() for _ in range(20)], np.float64).reshape(-1, Choice.WIDTH)
+    return ops.Sample(), [d.floats(rows, size, scale=2), choices, words]
 
 
 def _split(d: Draw) -> Use:
@@ -261,6 +283,7 @@ CASES: dict[str, Callable[[Draw], Use]] = {
     "LayerNorm": _layer_norm,
     "Linear": _linear,
     "LlamaRotatePosition2D": _rotation(ops.LlamaRotatePosition2D, None, 20),
+    "LogSoftMax": lambda d: _softmax(d, ops.LogSoftMax),
     "MatMul": lambda d: _product(d, ops.MatMul),
     "MatMulBatch": _batch(
         lambda d: ops.MatMulBatch(d.factor()), lambda d: _product(d, ops.MatMul, 1)
@@ -279,6 +302,7 @@ CASES: dict[str, Callable[[Draw], Use]] = {
     "Rope": _rope,
     "RotaryAngles": lambda d: (ops.RotaryAngles(1.1), [d.ids(9000, d.size()), abs(d.floats(21))]),
     "RotatePosition2D": _rotation(ops.RotatePosition2D, None, 20),
+    "Sample": _sample,
     "Silu": _unary(lambda d: ops.Silu(), scale=40),
     "SoftMax": _softmax,
     "SoftmaxBatch": _batch(lambda d: ops.SoftmaxBatch(d.choice(0, -1)), _softmax),
