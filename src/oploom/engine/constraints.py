@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from oploom.engine.options import Options
 from oploom.errors import GenerationError, RequestError
@@ -13,10 +13,10 @@ from oploom.text import Tokenizer
 from oploom.text.messages import checked_text
 
 if TYPE_CHECKING:
-    from llguidance import JsonCompileOptions, LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 # Free whitespace would let a model stall for ever, and would leave no token forced.
-JSON_STYLE: JsonCompileOptions = {
+JSON_STYLE: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",

@@ -8,6 +8,7 @@ from typing import Any, Self
 from oploom.engine.jobs import Job
 from oploom.engine.results import Completion, Delta, join_deltas
 from oploom.errors import RequestError
+from oploom.text.parser import ReplyParser
 
 
 class Stream:
@@ -24,6 +25,11 @@ class Stream:
         self.timing = job.timing
         self._job, self._submit, self._cancel = job, submit, cancel
         self._is_started = self._is_closed = False
+        self._parser: ReplyParser | None = None
+
+    def parse_with(self, parser: ReplyParser) -> None:
+        """Split the text as it is read, which takes none of the engine thread's time."""
+        self._parser = parser
 
     def start(self) -> None:
         """Join the engine's queue now."""
@@ -86,7 +92,8 @@ class Stream:
         return join_deltas(deltas)
 
     def _pop(self) -> Any:
-        return self._job.results.popleft()
+        result = self._job.results.popleft()
+        return result if self._parser is None else _split(result, self._parser)
 
     def _has_more(self) -> bool:
         if self._is_closed:
@@ -133,3 +140,11 @@ class Stream:
                 signal.clear()
         finally:
             self._job.wake = None
+
+
+def _split(delta: Delta, parser: ReplyParser) -> Delta:
+    parts = parser.push(delta.text, last=delta.finish_reason is not None)
+    delta.reasoning, delta.text, delta.tool_calls = parts.reasoning, parts.text, parts.tool_calls
+    if delta.finish_reason == "stop" and parser.has_whole_calls:
+        delta.finish_reason = "tool_calls"
+    return delta
