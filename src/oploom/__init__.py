@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from oploom.engine.logprobs import TokenLogprob as TokenLogprob
     from oploom.engine.results import Completion as Completion
     from oploom.engine.results import Delta as Delta
+    from oploom.engine.results import ToolCall as ToolCall
     from oploom.engine.results import Usage as Usage
     from oploom.engine.streams import Stream as Stream
     from oploom.graph import GraphBuilder as GraphBuilder
@@ -52,7 +53,7 @@ _EXPORTS = {
     "api.operators": ["compile", "run"],
     "engine.generation": ["Stats"],
     "engine.logprobs": ["TokenLogprob"],
-    "engine.results": ["Completion", "Delta", "Usage"],
+    "engine.results": ["Completion", "Delta", "ToolCall", "Usage"],
     "engine.streams": ["Stream"],
     "graph": ["GraphBuilder"],
     "inspection": ["inspect"],

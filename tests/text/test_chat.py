@@ -1,3 +1,4 @@
+import json
 from datetime import datetime
 
 import pytest
@@ -128,10 +129,11 @@ def test_text_parts_are_joined_in_order(tokenizer):
 
 
 def test_null_fields_are_absent_and_a_tool_call_needs_no_content(folder):
-    tokenizer = with_template(folder, "{{ messages[0] | tojson(sort_keys=true) }}")
-    message = {"role": "assistant", "content": None, "name": None, "tool_calls": [1]}
-    expected = '{"content": "", "role": "assistant", "tool_calls": [1]}'
-    assert prompt_text(tokenizer, [message]) == expected
+    tokenizer = with_template(folder, "{{ messages | tojson }}")
+    calls = [{"function": {"name": "f", "arguments": {}}}]
+    message = {"role": "assistant", "content": None, "name": None, "tool_calls": calls}
+    expected = {"content": "", "role": "assistant", "tool_calls": calls}
+    assert json.loads(prompt_text(tokenizer, [message])) == [expected]
 
 
 @pytest.mark.parametrize(

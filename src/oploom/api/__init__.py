@@ -4,7 +4,7 @@ from oploom.api.loading import load
 from oploom.api.model import Message, Model
 from oploom.engine.generation import Stats
 from oploom.engine.logprobs import TokenLogprob
-from oploom.engine.results import Completion, Delta, Usage
+from oploom.engine.results import Completion, Delta, ToolCall, Usage
 from oploom.engine.streams import Stream
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Stats",
     "Stream",
     "TokenLogprob",
+    "ToolCall",
     "Usage",
     "load",
 ]

@@ -12,11 +12,15 @@ from numpy.typing import NDArray
 from oploom.engine.generation import Engine, Stats
 from oploom.engine.options import OptionDefaults, Options
 from oploom.engine.prompts import check_token_ids, refuse_huge_text
+from oploom.engine.reply_grammar import with_markup
 from oploom.engine.results import Completion
 from oploom.engine.runner import Runner
 from oploom.engine.streams import Stream
 from oploom.errors import OploomError, RequestError
 from oploom.text import Tokenizer
+from oploom.text.markup import Markup
+from oploom.text.parser import ReplyParser
+from oploom.text.tools import make_toolbox
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[int]
@@ -103,7 +107,7 @@ class Model:
 
     def encode(self, prompt: Prompt | Sequence[Message], **options: Any) -> list[int]:
         """The ids that `stream` would give the model, even if they overflow its context."""
-        ids = self._encode(prompt, self._defaults.fill(options), _is_conversation(prompt))
+        ids, _ = self._encode(prompt, self._defaults.fill(options), _is_conversation(prompt))
         return check_token_ids(ids, self.vocab_size)
 
     def stats(self) -> Stats:
@@ -153,13 +157,24 @@ class Model:
         options = self._defaults.fill(given)
         if is_chat or isinstance(prompt, str):
             refuse_huge_text(prompt, self.tokenizer, self.context)
-        return self.engine.stream(self._encode(prompt, options, is_chat), options)
+        ids, markup = self._encode(prompt, options, is_chat)
+        stream = self.engine.stream(ids, with_markup(options, markup, self.tokenizer))
+        if markup.markers:
+            stream.parse_with(ReplyParser(markup))
+        return stream
 
-    def _encode(self, prompt: Any, options: Options, is_chat: bool) -> Any:
+    def _encode(self, prompt: Any, options: Options, is_chat: bool) -> tuple[Any, Markup]:
+        toolbox = make_toolbox(options.tools, options.tool_choice, options.parallel_tool_calls)
         if is_chat:
-            return self.tokenizer.encode_chat(prompt, options.chat_template_kwargs)
+            chat = self.tokenizer.chat_prompt(prompt, options.chat_template_kwargs, toolbox)
+            return chat.token_ids, chat.markup
+        if toolbox:
+            raise RequestError("tools need messages: a prompt has no template to offer them in.")
         if options.chat_template_kwargs:
             raise RequestError("chat_template_kwargs needs messages: a prompt has no template.")
+        return self._prompt_ids(prompt), Markup()
+
+    def _prompt_ids(self, prompt: Any) -> Any:
         if isinstance(prompt, str):
             # An empty text must not pass for a prompt because the tokenizer adds BOS to it.
             return self.tokenizer.encode_prompt(prompt) if prompt else []

@@ -79,7 +79,7 @@ class Engine:
         reply = Reply(
             tokens,
             options,
-            text=TextStream(self._tokenizer, tokens, options.stop),
+            text=TextStream(self._tokenizer, tokens, options.stop, options.markers),
             constraint=self._grammars.constraint_for(options),
             scorer=self.runner.scorer,
             eos_token_ids=self._eos_token_ids,

@@ -3,7 +3,8 @@
 import json
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -43,10 +44,19 @@ class Options:
     grammar: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     speculate: bool = False
+    tools: Sequence[Any] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    # No caller sets these two: they follow from the reasoning and tool calls that a chat may have.
+    markers: tuple[str, ...] = ()
+    reply_grammar: tuple[str, str] | None = None
+    """What errors call it, and its text."""
 
     @property
     def constraint(self) -> tuple[str, str] | None:
         """The kind and the text of whichever is set."""
+        if self.reply_grammar:
+            return self.reply_grammar
         texts = {kind: getattr(self, kind) for kind in _CONSTRAINTS}
         return next(((kind, text) for kind, text in texts.items() if text is not None), None)
 
@@ -174,6 +184,20 @@ def _schema(value: Any) -> str:
         ) from None
 
 
+def _tools(value: Any) -> Sequence[Any]:
+    with suppress(TypeError, ValueError, RecursionError):
+        size = len(json.dumps(value, allow_nan=False))
+        if isinstance(value, list | tuple) and size <= LONGEST_CONSTRAINT:
+            return value
+    raise _Expected(f"a list that takes at most {LONGEST_CONSTRAINT:,} characters as JSON")
+
+
+def _tool_choice(value: Any) -> str | Mapping[str, Any]:
+    if not isinstance(value, str | Mapping):
+        raise _Expected('"auto", "none", "required" or a mapping that names a function')
+    return value
+
+
 def _keywords(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         raise _Expected("a mapping from names to values")
@@ -200,4 +224,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "grammar": _pattern,
     "chat_template_kwargs": _keywords,
     "speculate": _flag,
+    "tools": _tools,
+    "tool_choice": _tool_choice,
+    "parallel_tool_calls": _flag,
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from oploom.engine.logprobs import TokenLogprob
+from oploom.text.parser import ToolCall as ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -15,16 +16,6 @@ class Usage:
     completion_tokens: int
     cached_tokens: int = field(default=0, compare=False)
     """It tells how a reply was served, not what it is, so `==` leaves it out."""
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    """`arguments` is JSON text. In a delta it is the next piece of the call with this `index`."""
-
-    index: int
-    id: str
-    name: str
-    arguments: str
 
 
 @dataclass(slots=True)

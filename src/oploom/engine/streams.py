@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Self
 
 from oploom.engine.jobs import Job
 from oploom.engine.results import Completion, Delta, join_deltas
@@ -91,8 +91,8 @@ class Stream:
             raise RequestError("The stream is closed, or was already read to its end.")
         return join_deltas(deltas)
 
-    def _pop(self) -> Any:
-        result = self._job.results.popleft()
+    def _pop(self) -> Delta:
+        result: Delta = self._job.results.popleft()
         return result if self._parser is None else _split(result, self._parser)
 
     def _has_more(self) -> bool:

@@ -1,7 +1,7 @@
 """Turn a reply's tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from oploom.text.stops import StopMatcher
 from oploom.text.tokenizer import Tokenizer
@@ -10,14 +10,22 @@ _MAX_UNFINISHED_BYTES = 3
 
 
 class TextStream:
-    """Gives out whole characters, and ends before the first stop string to be completed."""
+    """Gives out whole characters, and ends before the first stop string to be completed.
+
+    Special tokens are not shown, except for the `markers` that a parser of the text needs.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        markers: Collection[str] = (),
     ) -> None:
         self.stop_string: str | None = None
         """The stop string that ended the text, if one has."""
         self._tokenizer = tokenizer
+        self._markers = markers
         self._stops = frozenset(filter(None, stop))
         self._matcher = StopMatcher(self._stops) if self._stops else None
         self._unfinished = b""
@@ -33,16 +41,13 @@ class TextStream:
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show."""
         piece = self._tokenizer.token_bytes(token_id, first=not self._has_text)
-        if piece is not None:
-            self._has_text = True
-            text = self._decode(piece)
-            return text if self._matcher is None else self._release(self._matcher, text)
-        # A special token is never shown, but callers name one as a stop string.
-        if (name := self._tokenizer.decode([token_id])) not in self._stops:
-            return ""
-        text = self.finish()
-        self.stop_string = self.stop_string or name
-        return text
+        if piece is None:
+            if (name := self._tokenizer.decode([token_id])) not in self._markers:
+                return self._stop_at(name) if name in self._stops else ""
+            piece = name.encode()
+        self._has_text = True
+        text = self._decode(piece)
+        return text if self._matcher is None else self._release(self._matcher, text)
 
     def finish(self) -> str:
         """The text still held back. A character that was cut short becomes U+FFFD."""
@@ -50,6 +55,11 @@ class TextStream:
         if self._matcher is None:
             return text
         return self._release(self._matcher, text) + self._matcher.flush()
+
+    def _stop_at(self, special_token: str) -> str:
+        text = self.finish()
+        self.stop_string = self.stop_string or special_token
+        return text
 
     def _decode(self, piece: bytes) -> str:
         data = self._unfinished + piece

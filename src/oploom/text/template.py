@@ -1,6 +1,7 @@
 """Render chat templates in a sandbox, in the dialect of Jinja that transformers defines."""
 
 import json
+import uuid
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
@@ -17,17 +18,36 @@ from jinja2.utils import Namespace
 from oploom.errors import CheckpointError, RequestError
 
 _DEFAULTS = {"add_generation_prompt": True, "tools": None, "documents": None}
+_END_OF_MESSAGE = str(uuid.uuid4().int)
 
 
-def render_chat(templates: Mapping[str, str], variables: Mapping[str, Any]) -> str:
-    """The prompt for the next reply, from whichever of a model's named templates applies."""
-    name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
+def template_source(templates: Mapping[str, str], *, with_tools: bool) -> str:
+    """Whichever of a model's named templates applies."""
+    name = "tool_use" if with_tools and "tool_use" in templates else "default"
     if not isinstance(templates.get(name), str):
         raise RequestError(
             "This model has no default chat template. Use an instruction-tuned model, "
             "or generate from a plain prompt."
         )
-    template = _compile(templates[name])
+    return templates[name]
+
+
+def render_chat(source: str, variables: Mapping[str, Any]) -> str:
+    """The prompt for the next reply, or for the rest of the final message."""
+    if not variables.get("continue_final_message"):
+        return _render(source, variables)
+    *earlier, final = variables["messages"]
+    messages = [*earlier, final | {"content": f"{final['content']}{_END_OF_MESSAGE} "}]
+    text = _render(source, {**variables, "messages": messages, "add_generation_prompt": False})
+    prompt, found, rest = text.rpartition(_END_OF_MESSAGE)
+    if not found:
+        raise RequestError("The model's chat template drops the message that is to be continued.")
+    # A template that trimmed this space would have trimmed the message's own.
+    return prompt if rest.startswith(" ") else prompt.rstrip()
+
+
+def _render(source: str, variables: Mapping[str, Any]) -> str:
+    template = _compile(source)
     try:
         return template.render({**_DEFAULTS, **variables})
     except SecurityError as error:

@@ -5,13 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oploom.errors import RequestError
 from oploom.text.files import TokenizerFiles, read_tokenizer_files
 from oploom.text.guard import SpecialTokenGuard
-from oploom.text.messages import checked_text, template_inputs
+from oploom.text.messages import checked_text
+
+if TYPE_CHECKING:
+    from oploom.text.chat import ChatEncoder, ChatPrompt
+    from oploom.text.tools import Toolbox
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -27,9 +32,8 @@ class Tokenizer:
     def __init__(self, files: TokenizerFiles) -> None:
         self._files = files
         self._backend = files.backend
-        added = self._backend.get_added_tokens_decoder()
+        self._added = added = self._backend.get_added_tokens_decoder()
         self._specials = {id_: token for id_, token in added.items() if token.special}
-        self._guard = SpecialTokenGuard(self._backend, self._specials)
         # Counting the added tokens with the library's help would copy the whole vocabulary.
         plain_size = self._backend.get_vocab_size(with_added_tokens=False)
         self.vocab_size: int = max(plain_size, max(added, default=-1) + 1)
@@ -60,14 +64,29 @@ class Tokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The ids that ask for the next reply. Only the template can write special tokens."""
-        from oploom.text.template import render_chat
+        return self.chat_prompt(messages, chat_template_kwargs).token_ids
 
-        def render(inputs: dict[str, Any]) -> str:
-            return checked_text(
-                render_chat(self._files.templates, self._files.named_tokens | inputs)
-            )
+    def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        toolbox: Toolbox | None = None,
+    ) -> ChatPrompt:
+        """The ids of `encode_chat` with any tools on offer, and the markup of the reply."""
+        return self._chat.encode(messages, chat_template_kwargs, toolbox)
 
-        return self._guard.encode(render, template_inputs(messages, chat_template_kwargs))
+    @cached_property
+    def _chat(self) -> ChatEncoder:
+        from oploom.text.chat import ChatEncoder
+
+        return ChatEncoder(self._files, SpecialTokenGuard(self._backend, self._specials))
+
+    def marker_id(self, marker: str) -> int | None:
+        """The id of `marker`, if it is a token that a grammar can name only by its id."""
+        id_ = self._backend.token_to_id(marker)
+        # llguidance takes any added token in angle brackets for a special one.
+        is_bracketed = id_ in self._added and marker[0] + marker[-1] == "<>"
+        return id_ if is_bracketed or id_ in self._specials else None
 
     def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
         """The text of `ids`. Models pad their vocabulary, and the ids of the padding have none."""
