@@ -8,10 +8,18 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from oploom.cli import bench, cache, eval, inspect, run, terminal
+from oploom.cli import batch, bench, cache, eval, inspect, run, serve, terminal
 from oploom.errors import OploomError
 
-_COMMANDS = {"run": run, "bench": bench, "eval": eval, "inspect": inspect, "cache": cache}
+_COMMANDS = {
+    "run": run,
+    "serve": serve,
+    "batch": batch,
+    "bench": bench,
+    "eval": eval,
+    "inspect": inspect,
+    "cache": cache,
+}
 
 _FAILED, _MISUSED = 1, 2
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
