@@ -8,7 +8,8 @@ from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Scratch
 from oploom.devices.cpu.jit.values import F32, LANES, Index, Value, constant, fma, minimum, select
 from oploom.devices.cpu.kernel import Kernel, Operand
 from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, Columns, Strip
-from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, PANEL, Bytes, Matrix, Tile, tiles
+from oploom.devices.cpu.kernels.lookahead import Lookahead
+from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, PANEL, Bytes, Matrix, tiles
 from oploom.devices.cpu.targets import Target
 
 
@@ -70,9 +71,10 @@ class PackedMatmul(Kernel):
             def first_sum(row: Value, records: Matrix = records) -> Value:
                 return depth.first_sum(records[row])[0]
 
+            ahead = Lookahead(elements.__getitem__, self._distance(rows), readings=rows)
             for tile in tiles(products, target, rows, MAX_STRIPS):
                 sums = tile.start(first_sum if type(products) is Bytes else None)
-                tile.multiply(sums, records, elements, length // products.depth, self._ahead(tile))
+                tile.multiply(sums, records, elements, length // products.depth, ahead, tile.rows)
                 # Loaded once here: LLVM cannot tell that the stores below leave them alone.
                 scales = [
                     strip.scales(strips[tile.strip + s], span).load() for s in range(tile.strips)
@@ -85,12 +87,9 @@ class PackedMatmul(Kernel):
                     else:
                         cell.store(0, total + cell.load())
 
-    def _ahead(self, tile: Tile) -> Index:
-        """A tile that streams a whole panel needs only a nudge. Others fetch the next span."""
-        next_span = self.strip.element_bytes(self.strip.depth.span)
-        if tile.strips < MAX_STRIPS:
-            return next_span
-        return select(tile.row.eq(0), 6 * CACHE_LINE, next_span)
+    def _distance(self, rows: Value) -> Index:
+        """One row reads the strips side by side and needs only a nudge. More take them in turn."""
+        return select(rows.eq(1), 6 * CACHE_LINE, self.strip.element_bytes(self.strip.depth.span))
 
     def _finish(
         self, sums: Pointer, strips: Matrix, addend: Pointer | None, out: Pointer, width: int

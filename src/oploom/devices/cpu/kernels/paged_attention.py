@@ -22,6 +22,7 @@ from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import (
     F32,
     I16,
+    I64,
     LANES,
     Index,
     Value,
@@ -31,13 +32,14 @@ from oploom.devices.cpu.jit.values import (
     minimum,
     select,
 )
-from oploom.devices.cpu.kernel import Kernel, Operand
+from oploom.devices.cpu.kernel import STREAMS, Kernel, Operand
 from oploom.devices.cpu.kernels.kv_pages import (
     LARGEST_SHORT,
     LARGEST_VALUE,
     HeadEncoder,
     PageFormat,
 )
+from oploom.devices.cpu.kernels.lookahead import Lookahead
 from oploom.devices.cpu.kernels.partials import LOWEST, Partial
 from oploom.devices.cpu.kernels.tiles import Matrix, Shorts, tiles
 from oploom.devices.cpu.targets import Target
@@ -134,6 +136,7 @@ class _Run:
             rows_of(Partial.size(page.padded)),
         )
         self.value_scales = scratch.take(F32, SPAN)
+        self.streams = scratch.take(I64, STREAMS)
 
     def attend(self, scale: float, own_span: Value, is_split: Value) -> None:
         keys = Var(0)
@@ -163,12 +166,13 @@ class _Run:
 
     def _score(self, start: Value, count: Value) -> None:
         page = self.page
+        ahead = self._lookahead(start, start + count, page.key_bytes)
         for offset, head in self._pages(start, count):
             for at in range(0, 2 * PAGE_TOKENS, LANES):
                 page.key_scales(head).prefetch(at)
             for tile in tiles(Shorts(), self.target, self.count, PAGE_TOKENS // LANES):
-                sums = tile.start()
-                tile.multiply(sums, self.codes, page.keys(head), page.padded // 2, page.key_bytes)
+                sums, fetch = tile.start(), ahead if tile.is_last else None
+                tile.multiply(sums, self.codes, page.keys(head), page.padded // 2, fetch)
                 for query, column, total in tile.cells(sums):
                     scaled = total.to(F32) * page.key_scales(head).load(column)
                     self.scores[query].view(F32).store(offset + column, scaled)
@@ -210,16 +214,21 @@ class _Run:
 
     def _weigh(self, start: Value, count: Value, keys: Value) -> None:
         """Sum the values, and meanwhile fetch the keys of the next span."""
+        ahead = self._lookahead(start + SPAN, keys, 0)
         for tile in tiles(Shorts(), self.target, self.count, self.page.padded // LANES):
-            sums = tile.start()
+            sums, fetch = tile.start(), ahead if tile.is_last else None
             for offset, head in self._pages(start, count):
                 weights = self.scores.shifted(offset=offset * I16.itemsize)
                 steps = ceil_div(minimum(count - offset, PAGE_TOKENS), 2)
-                values = self.page.values(head)
-                later = self._head(minimum(start + offset + SPAN, keys - 1))
-                tile.multiply(sums, weights, values, steps, later.address - values.start.address)
+                tile.multiply(sums, weights, self.page.values(head), steps, fetch)
             for query, column, total in tile.cells(sums):
                 self.latest[query].view(F32).store(column, total.to(F32) * self._scales(query)[1])
+
+    def _lookahead(self, start: Value, end: Value, offset: int) -> Lookahead:
+        """Each page of a span is a stream."""
+        for i in range(STREAMS):
+            self.streams[i] = self._head(minimum(start + i * PAGE_TOKENS, end - 1)).address
+        return Lookahead(lambda stream: Pointer.at(self.streams[stream]), offset)
 
     def _hand_over(self, query: Value, stored: Pointer, is_split: Value) -> None:
         latest = self._partial(self.latest, query)

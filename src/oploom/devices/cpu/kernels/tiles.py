@@ -5,13 +5,14 @@ The left matrix is stored by rows. The right one is stored in strips of 16 colum
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from oploom.devices.cpu.jit.flow import loop, when
-from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer, Var
+from oploom.devices.cpu.jit.memory import Pointer, Var
 from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, Index, Value, constant, fma
+from oploom.devices.cpu.kernels.lookahead import Lookahead
 from oploom.devices.cpu.targets import Target
 from oploom.tensor import BFLOAT16, UINT8, DType
 
@@ -191,16 +192,22 @@ class Tile:
         return [[Var(start.splat(LANES)) for _ in range(self.strips)] for start in starts]
 
     def multiply(
-        self, sums: Sums, left: Matrix, right: Matrix, steps: Index, ahead: Index | None = None
+        self,
+        sums: Sums,
+        left: Matrix,
+        right: Matrix,
+        steps: Index,
+        ahead: Lookahead | None = None,
+        readings: int = 1,
     ) -> None:
-        """Add `steps` steps of products, and fetch the strips that are `ahead` bytes on."""
+        """Add `steps` steps of products. To `ahead`, they count as so many readings."""
         products = self.products
         rows = [left[self.row + r] for r in range(self.rows)]
         strips = [right[self.strip + s] for s in range(self.strips)]
         with loop(steps) as step:
             at = [strip + step * products.strip_step for strip in strips]
-            if ahead is not None:
-                self._prefetch(at, ahead)
+            if ahead:
+                ahead.keep_up(step, self.strips * products.strip_step, readings)
             products.step(self.target, sums, [row + step * WORD_BYTES for row in rows], at)
 
     def cells(self, sums: Sums) -> Iterator[tuple[Value, Index, Value]]:
@@ -208,13 +215,6 @@ class Tile:
         for r, row_sums in enumerate(sums):
             for s, total in enumerate(row_sums):
                 yield self.row + r, (self.strip + s) * LANES, total.value
-
-    def _prefetch(self, strips: Sequence[Pointer], ahead: Index) -> None:
-        # With many rows there is time to spare, and the last tile does it for all.
-        if self.is_last:
-            for strip in strips:
-                for offset in range(0, self.products.strip_step, CACHE_LINE):
-                    strip.prefetch(ahead + offset)
 
 
 def tiles(products: Products, target: Target, rows: Value, strips: int) -> Iterator[Tile]:
