@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import cache
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,7 +15,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from oploom import __version__
 from oploom.errors import OploomError
 from oploom.protocols import PROTOCOLS, Failure, limits, tokens
 from oploom.protocols.fields import Body
@@ -85,7 +85,7 @@ def _add_posts(app: FastAPI, service: Service) -> None:
 
     @cache
     def openapi() -> dict[str, Any]:
-        spec = get_openapi(title="oploom", version=__version__, routes=app.routes)
+        spec = get_openapi(title="oploom", version=version("oploom"), routes=app.routes)
         _, schemas = models_json_schema(
             [(body, "validation") for body in bodies], ref_template=_SCHEMAS
         )
