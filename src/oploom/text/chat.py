@@ -31,9 +31,9 @@ class ChatPrompt:
 
 
 class ChatEncoder:
-    def __init__(self, files: TokenizerFiles, guard: SpecialTokenGuard) -> None:
+    def __init__(self, files: TokenizerFiles) -> None:
         self._files = files
-        self._guard = guard
+        self._guard = SpecialTokenGuard(files)
         self._dialects: dict[str, Dialect] = {}
         self._reasoning = next(filter(self._is_used, REASONING_FORMATS), None)
 

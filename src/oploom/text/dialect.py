@@ -8,7 +8,15 @@ from itertools import groupby
 from typing import Any
 
 from oploom.errors import RequestError
-from oploom.text.markup import CALL_FORMATS, HERMES, LLAMA, MISTRAL_ARRAY, CallFormat
+from oploom.text.markup import (
+    CALL_FORMATS,
+    HERMES,
+    LLAMA,
+    MISTRAL_ARRAY,
+    RESULT_CLOSER,
+    RESULT_OPENER,
+    CallFormat,
+)
 from oploom.text.messages import short_id
 
 Message = dict[str, Any]
@@ -107,11 +115,16 @@ def _with_results_as_text(messages: list[Message]) -> list[Message]:
     adapted: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in group)
-            adapted.append({"role": "user", "content": "\n".join(results)})
+            adapted.append({"role": "user", "content": "\n".join(map(_result_as_text, group))})
         else:
             adapted += group
     return adapted
+
+
+def _result_as_text(message: Message) -> str:
+    # What followed a closer would pass for the user's words. In JSON, the escape changes nothing.
+    content = message["content"].replace(RESULT_CLOSER, RESULT_CLOSER.replace("/", r"\/"))
+    return f"{RESULT_OPENER}\n{content}\n{RESULT_CLOSER}"
 
 
 def _one_for_each_call(message: Message) -> list[Message]:

@@ -39,6 +39,16 @@ MISTRAL_NAMED = CallFormat(
 )
 CALL_FORMATS = (HERMES, MISTRAL_ARRAY, MISTRAL_NAMED, LLAMA)
 
+RESULT_OPENER, RESULT_CLOSER = "<tool_response>", "</tool_response>"
+# These open and close no turn, so a system or assistant message may hold them.
+INLINE_MARKERS = (
+    *(marker for each in REASONING_FORMATS for marker in (each.opener, each.closer)),
+    HERMES.opener,
+    HERMES.closer,
+    RESULT_OPENER,
+    RESULT_CLOSER,
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Markup:

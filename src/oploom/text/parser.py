@@ -41,13 +41,13 @@ class ReplyParser:
         self._names = markup.toolbox.allowed if markup.toolbox else {}
         self._scanner = Scanner()
         self._parts = Parts()
-        self._calls_begun = self._calls_ended = 0
+        self._calls_begun = self._whole_calls = 0
         self._reading = self._reply()
 
     @property
     def has_whole_calls(self) -> bool:
-        """Whether there were calls, and none was cut short."""
-        return 0 < self._calls_begun == self._calls_ended
+        """Whether there were calls, and the arguments of each are JSON."""
+        return 0 < self._calls_begun == self._whole_calls
 
     def push(self, text: str, *, last: bool = False) -> Parts:
         """What `text` adds to each part of the reply."""
@@ -150,11 +150,11 @@ class ReplyParser:
             elif key == "name" and name is None:
                 if (name := (yield from self._string())) not in self._names:
                     return False
-            elif key not in _IGNORED_KEYS or (yield from self._string()) is None:
+            elif not (yield from self._ignored_value(key)):
                 return False
             if name and (yield from scanner.accept_after_space("}")):
                 self._parts.tool_calls.append(self._begin_call(name, arguments or "{}"))
-                self._calls_ended += 1
+                self._whole_calls += 1
                 return True
             if not (yield from scanner.accept_after_space(",")):
                 break
@@ -164,11 +164,16 @@ class ReplyParser:
         scanner = self._scanner
         end = scanner.at
         while (yield from scanner.accept_after_space(",")):
-            if (yield from self._key()) not in _IGNORED_KEYS or (yield from self._string()) is None:
+            if not (yield from self._ignored_value((yield from self._key()))):
                 break
             end = scanner.at
         scanner.at = end
         yield from scanner.accept_after_space("}")
+
+    def _ignored_value(self, key: str | None) -> Reading[bool]:
+        # More than a word is text that a missing quote has swallowed.
+        value = (yield from self._string()) if key in _IGNORED_KEYS else None
+        return value is not None and _WORD.fullmatch(value) is not None
 
     def _key(self) -> Reading[str | None]:
         key = yield from self._string()
@@ -194,13 +199,14 @@ class ReplyParser:
         return "".join(pieces)
 
     def _stream_arguments(self, name: str) -> Reading[None]:
-        call = self._begin_call(name, "")
+        call, pieces = self._begin_call(name, ""), []
 
         def send(piece: str) -> None:
+            pieces.append(piece)
             self._parts.tool_calls.append(replace(call, arguments=piece))
 
-        if (yield from self._scanner.json_value(send)):
-            self._calls_ended += 1
+        yield from self._scanner.json_value(send)
+        self._whole_calls += _parsed("".join(pieces)) is not None
 
     def _begin_call(self, name: str, arguments: str) -> ToolCall:
         self._calls_begun += 1
@@ -209,6 +215,7 @@ class ReplyParser:
 
 def _parsed(text: str) -> Any:
     try:
-        return json.loads(text)
+        # Python reads NaN and Infinity, which are not JSON; `int` refuses them.
+        return json.loads(text, parse_constant=int)
     except (ValueError, RecursionError):
         return None

@@ -74,8 +74,8 @@ class Scanner:
                 return
             yield
 
-    def json_value(self, sink: Sink) -> Reading[bool]:
-        """Send on the object or string that comes next, and say whether it was closed."""
+    def json_value(self, sink: Sink) -> Reading[None]:
+        """Send on the object or string that comes next, or as much of it as there is."""
         depth, in_string, escaped = 0, False, False
         while (yield from self.peek()):
             start = self.at
@@ -85,16 +85,15 @@ class Scanner:
                     escaped = not escaped and character == "\\"
                 elif character == "<":  # Markup resumes: the model forgot a brace.
                     sink(self.text[start : self.at])
-                    return False
+                    return
                 else:
                     in_string = character == '"'
                     depth += (character == "{") - (character == "}")
                 self.at += 1
                 if not depth and not in_string:
                     sink(self.text[start : self.at])
-                    return True
+                    return
             sink(self.text[start:])
-        return False
 
     def _start_of_possible(self, marker: str) -> int:
         # No marker has its first character twice.

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from oploom.errors import RequestError
 from oploom.text.files import TokenizerFiles, read_tokenizer_files
-from oploom.text.guard import SpecialTokenGuard
 from oploom.text.messages import checked_text
 
 if TYPE_CHECKING:
@@ -79,7 +78,7 @@ class Tokenizer:
     def _chat(self) -> ChatEncoder:
         from oploom.text.chat import ChatEncoder
 
-        return ChatEncoder(self._files, SpecialTokenGuard(self._backend, self._specials))
+        return ChatEncoder(self._files)
 
     def marker_id(self, marker: str) -> int | None:
         """The id of `marker`, if it is a token that a grammar can name only by its id."""
