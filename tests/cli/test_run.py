@@ -8,6 +8,9 @@ import sys
 
 import pytest
 from api.edits import BOS_TEXT, add_bos_twice, edit_json
+from text.tool_formats import save_family
+
+from oploom.api import load
 
 RUN = [sys.executable, "-m", "oploom", "run"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -62,6 +65,19 @@ def test_sampling_flags_are_the_options_of_the_same_name(oploom, model, tiny_lla
     assert [entry["logprob"] for entry in printed["logprobs"]] == [
         entry.logprob for entry in reply.logprobs
     ]
+
+
+def test_reasoning_goes_to_stderr(oploom, folder):
+    with load(save_family(folder, "thinking-opened")) as model:
+        x, closer = model.tokenize("x</think>")
+    # Once "x" has been said and penalized, the closer is the likeliest token.
+    flags = ["--logit-bias", json.dumps({x: 200, closer: 100}), "--presence-penalty", 150]
+    command = ["run", folder, "-p", "Hi", "--regex", "Yes", *flags]
+    status, out, err = oploom(*command)
+    assert (status, out) == (0, "Yes\n") and err.startswith("x\n\nprompt: ")
+    status, out, err = oploom(*command, "--max-tokens", 1)
+    assert (status, out) == (0, "") and re.match("x\nThe reply ended in its reasoning.*--max", err)
+    assert json.loads(oploom(*command, "--json").out)["reasoning"] == "x"
 
 
 def test_stop_may_be_repeated(oploom, model, tiny_llama):

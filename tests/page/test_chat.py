@@ -1,9 +1,6 @@
 """The chat page, in a browser, on a real server."""
 
 import re
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect

@@ -105,6 +105,14 @@ def test_a_template_that_knows_no_tools_is_given_them_in_the_hermes_format(tiny_
     assert prompt_text(tokenizer, EXCHANGE, toolbox=None) == history
 
 
+def test_a_template_that_offers_tools_but_drops_calls_is_given_them_as_text(folder):
+    offer = "{% if tools %}{{ tools | tojson }} Use <tool_call>.{% endif %}"
+    (folder / "chat_template.jinja").write_text(offer + CHATML_TEMPLATE)
+    text = prompt_text(Tokenizer.from_folder(folder), EXCHANGE)
+    assert "<tools>" not in text and '<tool_call>\n{"name": "weather"' in text
+    assert "<|im_start|>tool\n21 °C" in text
+
+
 def test_a_template_with_no_system_role_gets_the_tools_in_its_first_turn(folder):
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No.') }}{% endif %}"
     (folder / "chat_template.jinja").write_text(refusal + CHATML_TEMPLATE)

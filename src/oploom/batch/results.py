@@ -20,8 +20,13 @@ class Result:
     @classmethod
     def decode(cls, fields: Any) -> Self | None:
         match fields:
-            case {"id": str(id), "response": {"body": dict()} | None as response, **rest}:
-                return cls(id, rest.get("custom_id"), response, rest.get("error"))
+            case {
+                "id": str(id),
+                "custom_id": str() | None as custom_id,
+                "response": {"body": dict()} | None as response,
+                "error": dict() | None as error,
+            }:
+                return cls(id, custom_id, response, error)
         return None
 
     def encode(self) -> bytes:

@@ -48,17 +48,22 @@ def notice(message: str) -> None:
     _tell(message, _DIM)
 
 
+def aside(text: str) -> None:
+    """Send text that is no part of the result, in the style of a notice, and end no line."""
+    _tell(text, _DIM, end="")
+
+
 def error(message: str) -> None:
     _tell(f"error: {' '.join(message.splitlines())}", _RED)
 
 
-def _tell(message: str, style: int) -> None:
+def _tell(message: str, style: int, end: str = "\n") -> None:
     line = harmless(message)
     # Of the consoles of Windows, only its Terminal obeys colour codes unasked.
     has_colour = sys.platform != "win32" or "WT_SESSION" in os.environ
     if has_colour and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
         line = f"\x1b[{style}m{line}\x1b[0m"
-    print(line, file=sys.stderr, flush=True)
+    print(line, end=end, file=sys.stderr, flush=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
