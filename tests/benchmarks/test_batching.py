@@ -42,3 +42,12 @@ def test_long_contexts_and_cached_prefixes_are_timed(benchmark_command, table_ro
     rows = table_rows(done.stdout)
     assert rows["200"][-1].endswith("%")
     assert 128 <= int(rows["128 + 20"][0]) < 128 + 20
+
+
+def test_the_time_outside_the_model_is_a_part_of_a_step(benchmark_command, table_rows, tiny_llama):
+    done = benchmark_command(
+        "overhead.py", tiny_llama, "--threads", 1, "--rounds", 1, "--streams", 2, "--steps", 20
+    )
+    assert done.returncode == 0, done.stderr
+    step, outside, _ = table_rows(done.stdout)["Top-p and penalties, 2 at once"]
+    assert 0 < int(outside.replace(",", "")) < int(step.replace(",", ""))

@@ -74,7 +74,8 @@ def _logprobs(logits: NDArray[np.float32], source: Model) -> NDArray[np.float64]
             f"The logits of {source.name} hold NaN or infinity. Its weights may be damaged."
         )
     # Close models differ by less than float32 rounds a sum over the vocabulary.
-    shifted = np.maximum(logits.astype(np.float64) - logits.max(), np.finfo(np.float32).min)
+    lowest = np.finfo(np.float32).min
+    shifted: NDArray[np.float64] = np.maximum(logits.astype(np.float64) - logits.max(), lowest)
     shifted -= np.log(np.exp(shifted).sum())
     return shifted
 
