@@ -30,3 +30,7 @@ def request_to(path, text, max_tokens=None):
 
 
 PATHS = [CHAT, COMPLETIONS, RESPONSES, MESSAGES]
+
+
+def endless(path=CHAT, **more):
+    return request_to(path, "Hi", max_tokens=10**9) | {"ignore_eos": True} | more

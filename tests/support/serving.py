@@ -1,5 +1,6 @@
 """Real servers on loopback, and the ways in which tests talk to them."""
 
+import http.client
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,6 +17,10 @@ from urllib.parse import urlsplit
 
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
+
+from oploom.server import addresses
+from oploom.server.serving import Server
+from oploom.server.settings import Settings
 
 PATIENCE = 120
 
@@ -108,6 +114,28 @@ def serving(model, *flags, **variables):
                 assert "Traceback" not in server.log(), server.log()
             finally:
                 process.kill()
+
+
+@contextmanager
+def hosting(model, **settings):
+    """The same server in a thread, for a test that holds the model."""
+    server = Server(model, Settings(**{"drain_seconds": 0} | settings))
+    with addresses.listen("127.0.0.1", 0) as listener:
+        site = Site(addresses.url(listener))
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield site
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def read_response(connection):
+    """The status and the text that a socket receives."""
+    with connection, http.client.HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, response.read().decode()
 
 
 def eventually(condition):

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 
 from oploom.cli import flags, terminal
 from oploom.cli.run import DEFAULT_MODEL
@@ -15,6 +16,7 @@ from oploom.server.settings import Settings
 SUMMARY = "Serve a model to OpenAI and Anthropic clients, with a chat page."
 
 _KEY_VARIABLE = "OPLOOM_API_KEY"
+_OPEN_FILES = 10240  # The most that macOS grants, though it reports no limit.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -83,9 +85,7 @@ def execute(arguments: Namespace) -> None:
         metrics=not arguments.no_metrics,
     )
     with addresses.listen(address, arguments.port) as listener:
-        # uvicorn raises the signal again when it has drained.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        _log_requests()
+        _prepare_process()
         terminal.notice(f"Loading {arguments.model}")
         with load(arguments.model, **flags.loading(arguments)) as model:
             server = Server(model, settings)
@@ -103,6 +103,19 @@ def _api_key(arguments: Namespace) -> str | None:
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise OploomError("The API key must be visible ASCII characters, and not empty.")
     return key
+
+
+def _prepare_process() -> None:
+    # uvicorn raises the signal again when it has drained.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _log_requests()
+    # Each connection is an open file, and the usual limit is below the length of the queue.
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _log_requests() -> None:

@@ -11,7 +11,16 @@ from oploom.protocols.choices import Choices, ChoicesBody
 from oploom.protocols.conversation import Effort, Function
 from oploom.protocols.exchange import Request
 from oploom.protocols.failures import invalid
-from oploom.protocols.fields import Length, Many, Shape, TopCount, first_given, or_text
+from oploom.protocols.fields import (
+    Length,
+    Many,
+    Shape,
+    TopCount,
+    Turns,
+    Unsupported,
+    first_given,
+    or_text,
+)
 from oploom.protocols.logprobs import chat_logprobs
 from oploom.protocols.wire import Json
 
@@ -48,9 +57,8 @@ class ChatMessage(Shape):
     reasoning: str | None = None
     tool_calls: Many[PastCall] = Field(default_factory=list)
     tool_call_id: str | None = None
-    # Not supported, so only null passes.
-    audio: None = None
-    function_call: None = None
+    audio: Unsupported = None
+    function_call: Unsupported = None
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -128,7 +136,7 @@ class Conversed(Shape):
 
 
 class ChatBody(ChoicesBody, Conversed):
-    messages: Annotated[Many[ChatMessage], Field(min_length=1)]
+    messages: Turns[ChatMessage]
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
     logprobs: bool = False

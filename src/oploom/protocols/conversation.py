@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Literal
 
+from pydantic import Field, field_validator
+
 from oploom.protocols.failures import Failure, invalid
-from oploom.protocols.fields import Schema, Shape
+from oploom.protocols.fields import Many, Schema, Shape
 from oploom.protocols.wire import Json
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -15,10 +17,25 @@ class Function(Shape):
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
+    output_schema: Schema | None = None
 
     def as_tool(self) -> Json:
         function = self.model_dump(include=set(Function.model_fields), exclude_none=True)
         return {"type": "function", "function": function}
+
+
+class DirectTool(Shape):
+    """No tool is searched for, or called by code that the server runs."""
+
+    defer_loading: Literal[False] = Field(default=False, exclude=True)
+    allowed_callers: Many[str] | None = Field(default=None, exclude=True)
+
+    @field_validator("allowed_callers")
+    @classmethod
+    def _has_direct(cls, callers: list[str]) -> list[str]:
+        if "direct" not in callers:
+            raise ValueError("only 'direct' calls are supported")
+        return callers
 
 
 def named_choice(name: str) -> Json:

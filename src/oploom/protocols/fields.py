@@ -3,7 +3,7 @@
 import json
 import reprlib
 from difflib import get_close_matches
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, NoReturn, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 # A long list of bad items would otherwise make as long a list of errors.
 Many = Annotated[list[T], Field(fail_fast=True)]
+Turns = Annotated[Many[T], Field(min_length=1, max_length=limits.MESSAGES)]
 
 
 def _check_size(value: T) -> T:
@@ -31,6 +32,10 @@ def _check_size(value: T) -> T:
     if len(text) > limits.SCHEMA_BYTES:
         raise ValueError(f"its size is over the limit of {limits.SCHEMA_BYTES >> 10} KiB")
     return value
+
+
+def _refuse(value: object) -> NoReturn:
+    raise ValueError("it is not supported, so leave it out")
 
 
 def or_text(part_type: str, parts: Any) -> BeforeValidator:
@@ -41,6 +46,7 @@ def or_text(part_type: str, parts: Any) -> BeforeValidator:
     )
 
 
+Unsupported = Annotated[None, BeforeValidator(_refuse)]
 Schema = Annotated[Json, AfterValidator(_check_size)]
 Grammar = Annotated[str, AfterValidator(_check_size)]
 Length = Annotated[int, Field(ge=1)]
@@ -121,7 +127,7 @@ class Sampled(Body):
     repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Json | None = None
+    logit_bias: dict[Annotated[str, Field(max_length=20)], Any] | None = None
     seed: int | None = None
     stop: Stops | None = None
     ignore_eos: bool | None = None

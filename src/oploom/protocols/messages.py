@@ -10,10 +10,20 @@ from oploom.engine.results import Usage
 from oploom.protocols import conversation, limits, wire
 from oploom.protocols.backend import Backend
 from oploom.protocols.blocks import Block, Blocks
-from oploom.protocols.conversation import Conversation, Effort, Function
+from oploom.protocols.conversation import Conversation, DirectTool, Effort, Function
 from oploom.protocols.exchange import Request
 from oploom.protocols.failures import Failure, invalid
-from oploom.protocols.fields import Length, Many, Sampled, Schema, Shape, Stops, or_text
+from oploom.protocols.fields import (
+    Length,
+    Many,
+    Sampled,
+    Schema,
+    Shape,
+    Stops,
+    Turns,
+    Unsupported,
+    or_text,
+)
 from oploom.protocols.wire import Json
 
 
@@ -35,6 +45,7 @@ class ToolUseBlock(Shape):
     id: str
     name: str
     input: Json
+    toolset_name: Unsupported = None
 
 
 class ToolResultBlock(Shape):
@@ -42,6 +53,8 @@ class ToolResultBlock(Shape):
     tool_use_id: str
     content: _Texts = Field(default_factory=list)
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+    toolset_name: Unsupported = None
 
 
 _Block = Annotated[
@@ -62,14 +75,14 @@ class Turn(Shape):
                     chat.call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
                 case ToolResultBlock():
                     # Templates have no flag for a failed call, so the text must say it.
-                    mark = "Error: " if block.is_error else ""
+                    mark = "Error: " if block.is_error or block.status == "failed" else ""
                     text = "".join(part.text for part in block.content)
                     chat.report(block.tool_use_id, mark + text)
         if texts := [block.text for block in self.content if isinstance(block, TextBlock)]:
             chat.say(self.role, texts)
 
 
-class CustomTool(Shape):
+class CustomTool(DirectTool):
     type: Literal["custom"] = "custom"
     name: str
     description: str | None = None
@@ -115,10 +128,11 @@ class OutputFormat(Shape):
 class OutputConfig(Shape):
     effort: Effort | None = None
     format: OutputFormat | None = None
+    task_budget: Unsupported = None
 
 
 class MessagesBody(Sampled):
-    messages: Annotated[Many[Turn], Field(min_length=1)]
+    messages: Turns[Turn]
     system: _Texts = Field(default_factory=list)
     max_tokens: Length | None = None
     stop_sequences: Stops = Field(default_factory=list)

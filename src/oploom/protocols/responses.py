@@ -11,10 +11,19 @@ from oploom.protocols.backend import Backend
 from oploom.protocols.blocks import Block, Blocks
 from oploom.protocols.chat import word_as_type
 from oploom.protocols.choices import ResponseFormat
-from oploom.protocols.conversation import Conversation, Effort, Function
+from oploom.protocols.conversation import Conversation, DirectTool, Effort, Function
 from oploom.protocols.exchange import Request
 from oploom.protocols.failures import Failure, invalid
-from oploom.protocols.fields import Length, Many, Sampled, Shape, TopCount, or_text
+from oploom.protocols.fields import (
+    Length,
+    Many,
+    Sampled,
+    Shape,
+    TopCount,
+    Turns,
+    Unsupported,
+    or_text,
+)
 from oploom.protocols.wire import Json
 
 
@@ -49,6 +58,7 @@ class CallItem(Shape):
     call_id: str
     name: str
     arguments: str
+    namespace: Unsupported = None
 
     def add_to(self, chat: Conversation) -> None:
         chat.call(self.call_id, self.name, self.arguments)
@@ -58,6 +68,7 @@ class OutputItem(Shape):
     type: Literal["function_call_output"]
     call_id: str
     output: _Parts
+    namespace: Unsupported = None
 
     def add_to(self, chat: Conversation) -> None:
         chat.report(self.call_id, "".join(part.text for part in self.output))
@@ -76,7 +87,7 @@ def _as_items(given: Any) -> Any:
     ]
 
 
-class _FunctionType(Shape):
+class _FunctionType(DirectTool):
     type: Literal["function"]
 
 
@@ -105,12 +116,16 @@ class Reasoning(Shape):
     effort: Effort | None = None
     mode: Literal["standard"] | None = None
     context: Literal["auto"] | None = None
+    experimental: Unsupported = Field(default=None, exclude=True)
+
+
+class CacheOptions(Shape):
+    prewarm: Literal[False] = False
 
 
 class ResponsesBody(Sampled):
     input: Annotated[
-        Many[_Item],
-        Field(min_length=1),
+        Turns[_Item],
         BeforeValidator(_as_items, json_schema_input_type=str | list[_Item]),
     ]
     instructions: str | None = None
@@ -128,6 +143,7 @@ class ResponsesBody(Sampled):
     ] = Field(default_factory=lambda: ResponsesToolChoice(type="auto"))
     parallel_tool_calls: bool = True
     truncation: Literal["disabled"] = "disabled"
+    prompt_cache_options: CacheOptions | None = None
     metadata: Json = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
 

@@ -1,13 +1,9 @@
 """Requests that need only the tokenizer. They take the fields of llama-server and of vLLM."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from oploom.protocols.backend import Backend
 from oploom.protocols.chat import ChatMessage, Conversed
 from oploom.protocols.failures import Failure
-from oploom.protocols.fields import Body, Many, first_given
+from oploom.protocols.fields import Body, Many, Turns, first_given
 from oploom.protocols.messages import MessagesBody
 from oploom.protocols.wire import Json
 
@@ -15,7 +11,7 @@ from oploom.protocols.wire import Json
 class TokenizeBody(Body, Conversed):
     content: str | None = None
     prompt: str | None = None
-    messages: Annotated[Many[ChatMessage], Field(min_length=1)] | None = None
+    messages: Turns[ChatMessage] | None = None
     add_special: bool | None = None
     add_special_tokens: bool | None = None
     with_pieces: bool = False

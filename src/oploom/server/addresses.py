@@ -8,6 +8,7 @@ import socket
 from oploom.errors import OploomError
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(:\d*)?")
+_STALL_SECONDS = 120
 
 
 def split(authority: str) -> tuple[str, str | None]:
@@ -41,6 +42,9 @@ def listen(address: str, port: int) -> socket.socket:
         raise OploomError(f"{problem} See --host and --port.") from None
     # Connections inherit this, and asyncio would not set it on a socket that it did not make.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # A client that reads no more would keep its places in the queue for ever.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_SECONDS * 1000)
     return listener
 
 

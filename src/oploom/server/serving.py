@@ -20,7 +20,8 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             create_app(self._service, settings),
             loop="asyncio",
-            http="httptools",
+            # httptools limits no header, and drops the body of a request that offers an upgrade.
+            http="h11",
             ws="none",
             lifespan="off",
             log_config=None,

@@ -3,9 +3,9 @@
 const LOST = "The connection was lost before the reply ended.";
 
 export class ServerError extends Error {
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
@@ -39,7 +39,7 @@ async function call(address, key, options) {
   // A proxy's errors are not JSON.
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
-  throw new ServerError(message, response.status);
+  throw new ServerError(message, response.status, body?.error?.code);
 }
 
 async function* readLines(response) {

@@ -122,7 +122,9 @@ async function showModel(signal) {
 }
 
 async function report(failure) {
-  $("error").textContent = failure.message;
+  const isChatFull = failure.code === "context_length_exceeded" && turns.length;
+  const advice = isChatFull ? " Earlier turns count too, so a new chat has more room." : "";
+  $("error").textContent = failure.message + advice;
   if (failure.status === UNAUTHORIZED && (await askForKey())) connect();
 }
 
