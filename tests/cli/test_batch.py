@@ -2,6 +2,7 @@
 
 import os
 import pty
+import random
 import resource
 import signal
 import subprocess
@@ -193,6 +194,25 @@ def test_a_batch_outlives_every_way_of_stopping(command, oploom, target, model):
 
     assert count_lines(target) < LINES
     assert oploom(*command).status == 0
+    check_each_line_is_answered_once(target, model)
+
+
+@pytest.mark.slow
+def test_a_batch_that_is_killed_again_and_again_comes_to_its_end(command, target, model):
+    rng, kills = random.Random(0), 0
+    while count_lines(target) < LINES - 300:
+        with started(command) as process:
+            if kills % 3:
+                wait_for_lines(process, target, count_lines(target) + rng.randrange(1, 150))
+            else:  # While it starts, reads the files or loads the model.
+                time.sleep(rng.uniform(0, 1.5))
+        kills += 1
+    with started(command) as process:
+        assert process.wait() == 0 and kills > 1
+    check_each_line_is_answered_once(target, model)
+
+
+def check_each_line_is_answered_once(target, model):
     bad, *results = read_results(target)
     assert bad["error"]["code"] == "invalid_json_line"
     texts = sorted((int(each["custom_id"]), body(each)["choices"][0]["text"]) for each in results)

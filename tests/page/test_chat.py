@@ -142,6 +142,8 @@ def test_an_error_loses_neither_the_question_nor_the_last_reply(page):
     expect(page.get_by_role("article")).to_have_count(0)
 
     sent_by(page, lambda: ask(page, "Hello"))
+    ask(page, long)
+    expect(page.get_by_role("alert")).to_contain_text("a new chat has more room")
     before = page.get_by_role("article").inner_text()
     page.context.set_offline(True)
     button(page, "Regenerate").click()
