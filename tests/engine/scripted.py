@@ -6,12 +6,12 @@ import time
 import numpy as np
 from support.checkpoints import VOCAB_SIZE
 
-from oploom import Dim, Plan, ops
 from oploom.devices import executor_for
 from oploom.engine.logprobs import Scorer
 from oploom.engine.options import Options
 from oploom.engine.pages import PagedState
 from oploom.engine.runner import Runner
+from oploom.engine.sampling import Chooser
 from oploom.engine.scheduler import StepLimits
 
 PAGE_TOKENS = 4
@@ -61,8 +61,8 @@ class ScriptedRunner(Memory):
         self.closes = 0
         self.permits = threading.Semaphore(10**9)
         self.scorer = Scorer(executor_for("cpu", 1), 128)
-        dims = {name: Dim(name, 1 << 20) for name in ("logits", "choices", "words")}
-        self._sample = Plan(ops.Sample(), executor_for("cpu", 1), dims=dims)
+        self._logits = np.empty((128, VOCAB_SIZE), np.float32)
+        self._chooser = Chooser(executor_for("cpu", 1), self._logits, context)
         self._script, self._pages = script, pages
 
     def new_state(self):
@@ -79,7 +79,8 @@ class ScriptedRunner(Memory):
             end = len(history)
             assert chunk.outputs <= len(chunk.tokens) and end <= self.context
             rows += [self._row(history[: last + 1]) for last in range(end - chunk.outputs, end)]
-        return np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
+        self._logits[: len(rows)] = np.reshape(rows, (-1, VOCAB_SIZE))
+        return self._logits[: len(rows)]
 
     def close(self):
         self.closes += 1

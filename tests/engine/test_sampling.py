@@ -39,7 +39,7 @@ def inputs(sampler, count=1, masks=()):
     """The choices at so many positions in a row, all from row 0."""
     made = Choices()
     sampler.add_choices(made, 0, [0] * (count - 1), masks)
-    table, words = made.arrays()
+    table, words = np.reshape(made.table, (-1, Choice.WIDTH)), np.array(made.words, np.int32)
     table[:, Choice.ROW] = 0
     return table, words
 

@@ -226,3 +226,21 @@ def test_a_split_model_crosses_once_and_quantizes_where_it_can(tiny_llama, sim):
     assert not sim.blocks
     with pytest.raises(DeviceError, match="quant is 'none', not 'int8'"):
         oploom.load(tiny_llama, device=Executor([sim]), quant="int8")
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_bound_plan_reads_its_inputs_anew_and_shares_the_plan(device):
+    x = np.zeros((8, 4), np.float32)
+    plan = oploom.compile(ops.Mul(2), device, dims={"x": Dim("rows", 8)})
+    run, (y,) = plan.bind(x)
+    for rows in 8, 3, 0, 5:
+        x += 1
+        before = y.numpy().copy()
+        run(rows)
+        np.testing.assert_array_equal(y.numpy(), [*2 * x[:rows], *before[rows:]])
+        np.testing.assert_array_equal(plan(-x[:2]), -2 * x[:2])
+    for rows in -1, 9:
+        with pytest.raises(oploom.OploomError, match="do not fit"):
+            run(rows)
+    with pytest.raises(oploom.OploomError, match="changes none"):
+        oploom.compile(ops.AddTo(), device).bind(x, x.copy())

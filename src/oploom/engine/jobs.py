@@ -50,4 +50,4 @@ class Scoring(Job):
     """Gives the logits of its tokens from `wanted` on."""
 
     def read(self, logits: Array, position: int) -> None:
-        self.results.extend(logits)
+        self.results.extend(logits.copy())

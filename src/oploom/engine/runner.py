@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from oploom.devices import executor_for
 from oploom.engine.budget import Wishes, plan_memory
 from oploom.engine.logprobs import Scorer
 from oploom.engine.pages import PagedState
-from oploom.engine.sampling import Choices
+from oploom.engine.ragged import RaggedBatch
+from oploom.engine.sampling import Choices, Chooser
 from oploom.engine.scheduler import Chunk, StepLimits
 from oploom.errors import RequestError, UnsupportedModelError
 from oploom.formats import Checkpoint
@@ -18,29 +17,17 @@ from oploom.graph.builder import Call
 from oploom.host import disk_cache
 from oploom.models import build_decoder
 from oploom.models.decoder import Decoder
-from oploom.ops import PAGE_TOKENS, Linear, Operator, PagedAttention, Sample
+from oploom.ops import PAGE_TOKENS, Linear, Operator, PagedAttention
 from oploom.runtime import Device, Plan
-from oploom.tensor import FLOATS, INT32, Array, Dim, Tensor, TensorType
+from oploom.tensor import FLOATS, Array, TensorType
 
 CLOSED = "The model is closed. Load it again to use it."
-
-STEP_TOKENS = 512
-STEP_OUTPUTS = 128
-
-_TOKENS = Dim("tokens", STEP_TOKENS)
-_DIMS = {
-    "tokens": _TOKENS,
-    "positions": _TOKENS,
-    "sequences": _TOKENS,
-    "page_table": Dim("sequences", STEP_TOKENS),
-    "wanted": Dim("outputs", STEP_OUTPUTS),
-}
 
 
 class Runner:
     """`promised` is memory that another runner may yet take."""
 
-    limits = StepLimits(STEP_TOKENS, STEP_OUTPUTS, mixed_tokens=128)
+    limits = StepLimits(tokens=512, outputs=128, mixed_tokens=128)
 
     def __init__(
         self,
@@ -109,19 +96,21 @@ class Runner:
             label = f"{checkpoint.name} ({self.quant})"
             return disk_cache.fetch("weights", key, label, produce, size)
 
-        constants = weights | decoder.tables | caches
+        # Kernels are specialised to the page table's width, so it does not follow free memory.
+        self._batch = RaggedBatch(self.limits, -(-(context or decoder.context) // PAGE_TOKENS))
         self._plan: Plan | None = Plan(
-            decoder.graph, executor, constants=constants, quant=self.quant, dims=_DIMS, store=store
+            decoder.graph,
+            executor,
+            constants=weights | decoder.tables | caches,
+            quant=self.quant,
+            dims=self._batch.dims,
+            store=store,
         )
-        # Kernels are specialised to this width, so it does not follow the memory that is free.
-        self._table_width = -(-(context or decoder.context) // PAGE_TOKENS)
-        self.plan.prepare(*self.inputs([]))
-        # A choice has at most a bias for each token, a history and a mask.
-        words = Dim("words", STEP_OUTPUTS * (3 * self.vocab_size + self.context + STEP_OUTPUTS))
-        dims = {"logits": _DIMS["wanted"], "choices": Dim("choices", STEP_OUTPUTS), "words": words}
-        self._sample = Plan(Sample(), executor, dims=dims)
-        self._sample.prepare(np.empty((0, self.vocab_size), np.float32), *Choices().arrays())
-        self.scorer = Scorer(executor, STEP_OUTPUTS)
+        # A step evicts Python's own code and data from the CPU's caches, so it must use little.
+        self._run, (logits,) = self.plan.bind(*self._batch.arrays)
+        self._logits = logits.numpy()
+        self._chooser = Chooser(executor, self._logits, self.context)
+        self.scorer = Scorer(executor, self.limits.outputs)
 
     @property
     def plan(self) -> Plan:
@@ -150,33 +139,25 @@ class Runner:
     def sample(self, chunks: Sequence[Chunk], choices: Choices) -> tuple[Array, list[int]]:
         """A step's logits, and a token for each choice."""
         logits = self.step(chunks)
-        tokens = self._sample(logits, *choices.arrays()).numpy().tolist() if choices.table else []
-        return logits, tokens
+        return logits, self._chooser.choose(len(logits), choices)
 
     def step(self, chunks: Sequence[Chunk]) -> Array:
-        """Add the chunks to their sequences, and give the wanted logits, in order, as new rows."""
-        logits: Tensor = self.plan(*self.inputs(chunks))
-        return logits.numpy()
+        """Add the chunks to their sequences. The next step overwrites the logits."""
+        tokens, sequences, outputs = self._batch.fill(chunks)
+        self._run(tokens, sequences, outputs)
+        return self._logits[:outputs]
 
     def inputs(self, chunks: Sequence[Chunk]) -> list[Array]:
-        """The chunks as one ragged batch, in the order of STEP_INPUTS."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        sequences: list[int] = []
-        wanted: list[int] = []
-        page_table = np.zeros((len(chunks), self._table_width), INT32)
-        for number, chunk in enumerate(chunks):
-            tokens += chunk.tokens
-            positions += range(chunk.start, chunk.start + len(chunk.tokens))
-            sequences += [number] * len(chunk.tokens)
-            wanted += range(len(tokens) - chunk.outputs, len(tokens))
-            page_table[number, : len(chunk.pages)] = chunk.pages
-        rows = [np.array(each, INT32) for each in (tokens, positions, sequences)]
-        return [*rows, page_table, np.array(wanted, INT32)]
+        """What `plan` takes for these chunks."""
+        return self._batch.copy_of(chunks)
 
     def close(self) -> None:
         """Free the weights and the cache, once a step that is under way has ended."""
-        self._plan, self._caches = None, []
+        self._plan, self._run, self._caches = None, _refuse, []
+
+
+def _refuse(*lengths: int) -> None:
+    raise RequestError(CLOSED)
 
 
 def _decoder_of(checkpoint: Checkpoint) -> Decoder:

@@ -9,8 +9,9 @@ import numpy as np
 import xxhash
 
 from oploom.engine.options import Options
-from oploom.ops.sampling import Choice
-from oploom.tensor import INT32, Array
+from oploom.ops.sampling import Choice, Sample
+from oploom.runtime import Executor, Plan
+from oploom.tensor import INT32, Array, Dim
 
 _MOST_K = 2**31
 _KEY = struct.Struct("<2I")
@@ -26,8 +27,28 @@ class Choices:
     def __len__(self) -> int:
         return len(self.table) // Choice.WIDTH
 
-    def arrays(self) -> tuple[Array, Array]:
-        return np.frombuffer(self.table).reshape(-1, Choice.WIDTH), np.frombuffer(self.words, INT32)
+
+class Chooser:
+    """Makes choices from the first rows of one array of logits."""
+
+    def __init__(self, executor: Executor, logits: Array, context: int) -> None:
+        rows, vocab_size = logits.shape
+        table = np.empty((rows, Choice.WIDTH))
+        # A choice has at most a bias for each token, a history and a mask.
+        words = np.empty(rows * (3 * vocab_size + context + rows), INT32)
+        inputs = {"logits": logits, "choices": table, "words": words}
+        dims = {name: Dim(name, len(each)) for name, each in inputs.items()}
+        self._run, (tokens,) = Plan(Sample(), executor, dims=dims).bind(*inputs.values())
+        self._table, self._words, self._tokens = (
+            memoryview(each.reshape(-1)) for each in (table, words, tokens.numpy())
+        )
+
+    def choose(self, rows: int, choices: Choices) -> list[int]:
+        if count := len(choices):
+            self._table[: len(choices.table)] = choices.table
+            self._words[: len(choices.words)] = choices.words
+            self._run(rows, count, len(choices.words))
+        return self._tokens[:count].tolist()
 
 
 class Sampler:

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from oploom.host.locks import ForkSafeLock
 from oploom.host.memory import reserve
 from oploom.runtime.context import KernelContext, KernelInfo, NodeInfo, leading_size
 from oploom.runtime.device import Device
-from oploom.runtime.slots import adjacent_slots, close_all, take_back
+from oploom.runtime.slots import Slot, adjacent_slots, close_all, take_back
 from oploom.tensor import UINT8, Dim, Tensor, TensorType
 
 
@@ -23,6 +23,7 @@ class Executable:
     def __init__(self, program: Program, devices: Mapping[Node, Device]) -> None:
         self._lock = ForkSafeLock()
         self._is_closed = False
+        self._lent: list[Tensor] | None = None
         self._make_slots(program)
         self.contexts = [self._context(node, devices[node]) for node in program.nodes]
         slots = [*self._slots.values(), *(context.state for context in self.contexts)]
@@ -59,22 +60,13 @@ class Executable:
     ) -> list[Tensor]:
         """Run on inputs of the program's types. The outputs are new, unless changed in place."""
         tensors = list(inputs)
-        addresses = [tensor.data_ptr for tensor in tensors]
         if self._changed:
-            self._separate(tensors, addresses)
+            self._separate(tensors)
         for value in self._fresh:
-            tensors.append(fresh := Tensor.empty(_now(value.type, lengths), value.home))
-            addresses.append(fresh.data_ptr)
+            tensors.append(Tensor.empty(_now(value.type, lengths), value.home))
         with self._lock:
-            if self._is_closed:
-                raise GraphError("The plan is closed.")
             try:
-                for dim, length in lengths.items():
-                    self._lengths[dim].lend(length, length)
-                for position, slot in enumerate(self._passed):
-                    slot.lend(tensors[position], addresses[position])
-                for segment in self._segments:
-                    segment(seconds)
+                self._execute(tensors, [(self._lengths[d], n) for d, n in lengths.items()], seconds)
                 for position, described in self._reshaped.items():
                     inputs[position].become(inputs[position].described_as(described))
                 return [
@@ -82,7 +74,27 @@ class Executable:
                     for slot, view in self._results
                 ]
             finally:
+                self._lent = None
                 take_back(self._passed)
+
+    def bind(
+        self, inputs: Sequence[Tensor], longest: Mapping[Dim, int]
+    ) -> tuple[Callable[..., None], list[Tensor]]:
+        """A function of each Dim's length that runs on these inputs, and the outputs it fills."""
+        if self._changed or [slot for slot, _ in self._results] != self._passed[len(inputs) :]:
+            raise GraphError("Only a plan that gives new tensors and changes none can be bound.")
+        outputs = [Tensor.empty(_now(value.type, longest), value.home) for value in self._fresh]
+        tensors, limits = [*inputs, *outputs], list(longest.values())
+        slots = [self._lengths[dim] for dim in longest]
+
+        def run(*lengths: int) -> None:
+            for length, limit in zip(lengths, limits, strict=True):
+                if not 0 <= length <= limit:
+                    raise TensorError(f"The lengths {lengths} do not fit in {dict(longest)}.")
+            with self._lock:
+                self._execute(tensors, zip(slots, lengths, strict=True), None)
+
+        return run, outputs
 
     def close(self) -> None:
         """Run the deleters of all slots. That also happens when the executable is dropped."""
@@ -90,8 +102,27 @@ class Executable:
             self._is_closed = True
             self._teardown()
 
-    def _separate(self, tensors: list[Tensor], addresses: list[int]) -> None:
+    def _execute(
+        self,
+        tensors: list[Tensor],
+        lengths: Iterable[tuple[Slot, int]],
+        seconds: list[float] | None,
+    ) -> None:
+        if self._is_closed:
+            raise GraphError("The plan is closed.")
+        if tensors is not self._lent:
+            self._lent = None
+            for position, slot in enumerate(self._passed):
+                slot.lend(tensors[position], tensors[position].data_ptr)
+            self._lent = tensors
+        for slot, length in lengths:
+            slot.lend(length, length)
+        for segment in self._segments:
+            segment(seconds)
+
+    def _separate(self, tensors: list[Tensor]) -> None:
         """Kernels take their inputs to be apart, so copy those that overlap one that is changed."""
+        addresses = [tensor.data_ptr for tensor in tensors]
         for position, value in self._changed.items():
             _check_writable(value, tensors[position])
         sizes, reaching = [tensor.memory_bytes for tensor in tensors], list[int]()

@@ -1,7 +1,7 @@
 """An operation compiled for repeated calls."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -83,6 +83,15 @@ class Plan:
             return results[0]
         outputs = tuple(_regroup(results, ready.list_lengths))
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def bind(self, *inputs: Any) -> tuple[Callable[..., None], list[Tensor]]:
+        """For calls that must be cheap: a function that runs on these very inputs, and its outputs.
+
+        The function takes a length for each Dim, in the order in which the inputs first have them,
+        and reads so many rows. Each call overwrites the first rows of the outputs.
+        """
+        signature, tensors, longest = self._read(inputs)
+        return self._specialize(signature).executable.bind(tensors, longest)
 
     def prepare(self, *inputs: Any) -> Specialized:
         """Compile for inputs like these, without running."""
