@@ -2,9 +2,11 @@
 
 from oploom.engine.speculation.tally import Tally
 
-# How often the next token is right after a match of 1, 2, 3... tokens, before any is seen.
-_PRIORS = (0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
-_LONGEST = len(_PRIORS)
+# How often the next token is right after a match of 1, 2, 3... tokens, before any is seen. The last
+# three are for matches of at least 8, 16 and 32.
+_PRIORS = (0.2, 0.45, 0.6, 0.7, 0.75, 0.77, 0.85, 0.92, 0.94, 0.98)
+_LONGEST = 8
+"""Of the matches that a search looks for. They grow longer only by coming true."""
 
 
 class Lookup:
@@ -25,7 +27,7 @@ class Lookup:
         tokens: list[int] = []
         chances, chance = [], 1.0
         for depth in range(most if self._length else 0):
-            chance *= self._tallies[min(self._length + depth, _LONGEST) - 1].rate
+            chance *= self._tally(self._length + depth).rate
             if chance < least_chance:
                 break
             beyond = self._source + depth - len(self._text)
@@ -33,11 +35,15 @@ class Lookup:
             chances.append(chance)
         return tokens, chances
 
+    def _tally(self, length: int) -> Tally:
+        doublings = (length // _LONGEST).bit_length()
+        return self._tallies[min(min(length, _LONGEST - 1) + doublings, len(_PRIORS)) - 1]
+
     def _push(self, token: int) -> None:
         self._text += chr(token)
         if self._length:
             is_right = self._tokens[self._source] == token
-            self._tallies[min(self._length, _LONGEST) - 1].record(is_right)
+            self._tally(self._length).record(is_right)
             if is_right:
                 self._source += 1
                 self._length += 1

@@ -11,8 +11,8 @@ from oploom.engine.speculation.costs import StepCosts
 from oploom.engine.speculation.draft_model import Draft, DraftModel
 from oploom.engine.speculation.lookup import Lookup
 
-_DEEPEST = 16
-_LEAST_CHANCE = 0.1
+_DEEPEST = 31
+_LEAST_CHANCE = 0.05
 # Chances and costs are estimates, and their errors favour whatever is picked.
 _MARGIN = 1.02
 
