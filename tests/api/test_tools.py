@@ -204,20 +204,12 @@ def smollm2():
         yield model
 
 
-def test_real_weights_call_a_required_tool_and_read_its_result(smollm2):
+def test_real_weights_call_a_required_tool(smollm2):
     options = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
     reply = smollm2.chat(QUESTION, temperature=0, **options)
     (call,) = reply.tool_calls
     check_weather(call)
     assert "Paris" in call.arguments and (reply.text, reply.finish_reason) == ("", "tool_calls")
-
-    function = {"name": call.name, "arguments": call.arguments}
-    messages = [
-        *QUESTION,
-        {"role": "assistant", "tool_calls": [{"id": call.id, "function": function}]},
-        {"role": "tool", "tool_call_id": call.id, "content": "It is 37 degrees in Paris."},
-    ]
-    assert "37" in smollm2.chat(messages, temperature=0, max_tokens=40).text
 
 
 @pytest.mark.parametrize("name", ["weather", "clock"])
@@ -233,3 +225,21 @@ def test_real_weights_stream_the_named_call_that_chat_gives(smollm2, name):
     ):
         assert parsed_calls(reply.tool_calls) == parsed_calls(streamed.tool_calls)
         assert (reply.token_ids, reply.finish_reason) == (streamed.token_ids, "tool_calls")
+
+
+@pytest.mark.slow
+def test_real_weights_choose_a_call_and_answer_from_its_result():
+    with load("HuggingFaceTB/SmolLM2-1.7B-Instruct") as model:
+        function = {"name": "stock_price", "description": "The price of a stock."}
+        parameters = {"type": "object", "properties": {"symbol": {"type": "string"}}}
+        tools = [{"type": "function", "function": function | {"parameters": parameters}}]
+        options = {"tools": tools, "temperature": 0, "max_tokens": 60}
+        messages = [{"role": "user", "content": "What is the stock price of ACME?"}]
+        (call,) = model.chat(messages, **options).tool_calls
+        assert parsed_calls([call]) == [("stock_price", {"symbol": "ACME"})]
+        messages += [
+            {"role": "assistant", "tool_calls": [{"name": call.name, "arguments": call.arguments}]},
+            {"role": "tool", "content": '{"price": 43.5}'},
+        ]
+        reply = model.chat(messages, **options)
+        assert "43.5" in reply.text and "<" not in reply.text and not reply.tool_calls

@@ -99,7 +99,8 @@ def test_a_template_that_knows_no_tools_is_given_them_in_the_hermes_format(tiny_
     assert history == (
         "<|im_start|>user\nIs it warm?<|im_end|>\n<|im_start|>assistant\n<tool_call>\n"
         '{"name": "weather", "arguments": {"city": "Zürich <&>"}}\n</tool_call><|im_end|>\n'
-        "<|im_start|>user\n<tool_response>\n21 °C\n</tool_response><|im_end|>\n"
+        "<|im_start|>user\n<tool_response>\n21 °C\n</tool_response>\n\nUnless you need another "
+        "function, now answer my question in plain words, using this result.<|im_end|>\n"
         "<|im_start|>assistant\n"
     )
     assert prompt_text(tokenizer, EXCHANGE, toolbox=None) == history

@@ -35,6 +35,11 @@ To call a function, reply with its name and arguments as JSON within <tool_call>
 {{"name": <function-name>, "arguments": <args-json-object>}}
 </tool_call>"""
 
+# Without it, a model that was not trained on results repeats them, or its call.
+_AFTER_RESULTS = (
+    "Unless you need another function, now answer my question in plain words, using this result."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
@@ -115,7 +120,8 @@ def _with_results_as_text(messages: list[Message]) -> list[Message]:
     adapted: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            adapted.append({"role": "user", "content": "\n".join(map(_result_as_text, group))})
+            results = "\n".join(map(_result_as_text, group))
+            adapted.append({"role": "user", "content": f"{results}\n\n{_AFTER_RESULTS}"})
         else:
             adapted += group
     return adapted
