@@ -23,7 +23,7 @@ class RaggedBatch:
         }
         shapes = *[(limits.tokens,)] * 3, (limits.tokens, most_pages), (limits.outputs,)
         self.arrays: list[Array] = [np.zeros(shape, INT32) for shape in shapes]
-        self._views = [memoryview(each.reshape(-1)) for each in self.arrays]
+        self._views = [each.reshape(-1).data for each in self.arrays]
         self._most_pages = most_pages
 
     def fill(self, chunks: Sequence[Chunk]) -> tuple[int, int, int]:

@@ -40,7 +40,7 @@ class Chooser:
         dims = {name: Dim(name, len(each)) for name, each in inputs.items()}
         self._run, (tokens,) = Plan(Sample(), executor, dims=dims).bind(*inputs.values())
         self._table, self._words, self._tokens = (
-            memoryview(each.reshape(-1)) for each in (table, words, tokens.numpy())
+            each.reshape(-1).data for each in (table, words, tokens.numpy())
         )
 
     def choose(self, rows: int, choices: Choices) -> list[int]:
