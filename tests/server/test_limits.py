@@ -43,7 +43,10 @@ def test_a_malformed_body_is_refused(site, path, raw, cause):
 REFUSED = {
     "n": ({"n": limits.N + 1}, "n is not valid"),
     "top_logprobs": ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-    "messages": ({"messages": user("") * (limits.MESSAGES + 1)}, "at most 16384"),
+    "messages": ({"messages": user("") * limits.OBJECTS}, "32768 messages and parts"),
+    "n times size": ({"n": 128, "user": "a" * (128 << 10)}, "times the body's size"),
+    "n times biases": ({"n": 128, "logit_bias": dict.fromkeys(range(2049), 1)}, "all choices"),
+    "huge name": ({"messages": [HI["messages"][0] | {"name": "a b" * 10**6}]}, "characters"),
     "huge text": ({"messages": user("word " * 500_000)}, "context holds"),
     "stops": ({"stop": ["a"] * 65}, "at most 64"),
     "long stop": ({"stop": "a" * 1025}, "at most 1024"),

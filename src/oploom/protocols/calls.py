@@ -1,19 +1,21 @@
 """Runs a request of any protocol on a model."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import fields
 from typing import Any, TypeVar
 
 import xxhash
 
+from oploom.engine.prompts import refuse_huge_text
 from oploom.engine.results import Delta
 from oploom.errors import OploomError
 from oploom.protocols import limits
 from oploom.protocols.backend import Backend
 from oploom.protocols.chat import Chat
 from oploom.protocols.completions import Completions
-from oploom.protocols.exchange import Exchange
+from oploom.protocols.exchange import Exchange, Request
 from oploom.protocols.failures import Failure, invalid, too_large
 from oploom.protocols.messages import Messages
 from oploom.protocols.responses import Responses
@@ -46,10 +48,7 @@ class Call:
         kind = PROTOCOLS[url]
         self.exchange = kind(kind.body_type.parse(raw), model)
         request = self.exchange.request
-        if (count := len(request.prompts) * request.n) > limits.CHOICES:
-            raise invalid(
-                "prompt", f"and n ask for {count} choices; the limit is {limits.CHOICES}."
-            )
+        _check_work(request, len(raw), model)
         prompts = (prompt for prompt in request.prompts for _ in range(request.n))
         self.streams = [
             model.astream(prompt, **_with_own_seed(request.options, index))
@@ -93,6 +92,22 @@ class Call:
         finally:
             for stream in self.streams:
                 stream.close()
+
+
+def _check_work(request: Request, size: int, model: Backend) -> None:
+    """Refuse what would take long to prepare, as each choice is prepared on its own."""
+    count = len(request.prompts) * request.n
+    if count > limits.CHOICES:
+        raise invalid("prompt", f"and n ask for {count} choices; the limit is {limits.CHOICES}.")
+    if size * request.n > limits.BODY_BYTES:
+        raise invalid("n", f"times the body's size is over {limits.BODY_BYTES >> 20} MiB.")
+    if count * len(request.options["logit_bias"] or ()) > limits.BIASES:
+        raise invalid("logit_bias", f"has more than {limits.BIASES} entries over all choices.")
+    variables = request.options.get("chat_template_kwargs")
+    if variables is not None and size > limits.COUNTED_BODY_BYTES:
+        # The model checks only the content, but a template may show calls, names and variables.
+        everything = json.dumps([request.prompts, variables], ensure_ascii=False)
+        refuse_huge_text(everything, model.tokenizer, model.context)
 
 
 async def _all_or_none(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

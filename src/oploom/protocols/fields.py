@@ -1,5 +1,6 @@
 """What the bodies of all protocols share: how they are checked, and the sampling options."""
 
+import itertools
 import json
 import reprlib
 from difflib import get_close_matches
@@ -12,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
@@ -24,7 +26,7 @@ T = TypeVar("T")
 
 # A long list of bad items would otherwise make as long a list of errors.
 Many = Annotated[list[T], Field(fail_fast=True)]
-Turns = Annotated[Many[T], Field(min_length=1, max_length=limits.MESSAGES)]
+Turns = Annotated[Many[T], Field(min_length=1)]
 
 
 def _check_size(value: T) -> T:
@@ -68,9 +70,11 @@ class Shape(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
+    def _drop_nulls(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
             raise ValueError("Input should be an object")
+        if info.context and next(info.context) > limits.OBJECTS:
+            raise Failure(400, f"The body has more than {limits.OBJECTS} messages and parts.")
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -85,7 +89,7 @@ class Body(Shape):
         if len(given) > limits.FIELDS:
             raise Failure(400, f"The body has more than the limit of {limits.FIELDS} fields.")
         try:
-            body = cls.model_validate(given)
+            body = cls.model_validate(given, context=itertools.count(1))
         except ValidationError as error:
             raise _explain(error) from None
         for name, value in given.items():

@@ -5,9 +5,12 @@ BODY_BYTES = 16 << 20
 COUNTED_BODY_BYTES = 2 << 20
 SCHEMA_BYTES = 256 << 10
 FIELDS = 1024
-MESSAGES = 16384
+# Messages, their parts, tools and so on.
+OBJECTS = 32768
 N = 128
 CHOICES = 512
+# Over all choices. It is enough to give one choice a bias for every token.
+BIASES = 1 << 18
 TOOLS = 512
 TOP_LOGPROBS = 20
 STOP_STRINGS = 64

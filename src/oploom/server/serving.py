@@ -19,7 +19,9 @@ class Server(uvicorn.Server):
         self._drain_seconds = settings.drain_seconds
         config = uvicorn.Config(
             create_app(self._service, settings),
-            loop="asyncio",
+            # That is uvloop, where it exists. The engine's thread wakes it once for a whole
+            # batch and keeps the GIL, where asyncio's own loop takes a system call for each reply.
+            loop="auto",
             # httptools limits no header, and drops the body of a request that offers an upgrade.
             http="h11",
             ws="none",
