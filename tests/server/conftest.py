@@ -7,12 +7,14 @@ from server.samples import MODEL
 from support.serving import hosting, serving
 
 from oploom import load
+from oploom.devices.cpu.targets import supported_targets
 
 
 @pytest.fixture(scope="session")
 def smol():
-    """One process with real weights. Unquantized, so that transformers can be the judge."""
-    with serving(MODEL, "--quant", "none", "--context", 1024) as server:
+    """One process with real weights. All in float32, so that transformers can be the judge."""
+    exact = next(target.name for target in supported_targets() if not target.bfloat16_pairs)
+    with serving(MODEL, "--quant", "none", "--context", 1024, OPLOOM_CPU_TARGET=exact) as server:
         yield server
 
 

@@ -167,6 +167,12 @@ def test_null_is_absent(smol, field):
     assert with_null["choices"][0]["message"]["content"] == ANSWER
 
 
+def test_a_whole_number_may_have_a_decimal_point(smol):
+    reply = smol.answer(CHAT, messages=user(QUESTION), max_tokens=2.0, temperature=0.0)
+    assert reply["usage"]["completion_tokens"] == 2
+    assert smol.post(CHAT, messages=user(QUESTION), max_tokens=2.5).status_code == 400
+
+
 def test_errors_reach_the_client_with_their_field(ask):
     with pytest.raises(openai.BadRequestError) as refusal:
         ask(messages=[{"role": "wizard", "content": "Hi"}])

@@ -43,14 +43,14 @@ def test_sixteen_tokens_are_the_default(complete):
 
 def test_prompt_logprobs_are_those_of_transformers(complete, reference_tokenizer):
     ids = reference_tokenizer.encode(PROMPT + " Paris, and that of Italy is")
-    logits = transformers_logits(MODEL, ids)
+    logits = transformers_logits(MODEL, ids).astype(np.float64)
     expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     for _ in range(2):  # The second time, the prompt is in the cache.
         scores = complete(prompt=ids, echo=True, logprobs=2, max_tokens=1).choices[0].logprobs
         assert scores.token_logprobs[0] is None and scores.top_logprobs[0] is None
         following = [*ids[1:], expected[-1].argmax()]
         wanted = expected[np.arange(len(ids)), following]
-        np.testing.assert_allclose(scores.token_logprobs[1:], wanted, atol=0.1)
+        np.testing.assert_allclose(scores.token_logprobs[1:], wanted, atol=5e-3)
         best = [max(top, key=top.get) for top in scores.top_logprobs[1:]]
         assert best == [reference_tokenizer.decode([row.argmax()]) for row in expected]
 

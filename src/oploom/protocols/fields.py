@@ -75,7 +75,13 @@ class Shape(BaseModel):
             raise ValueError("Input should be an object")
         if info.context and next(info.context) > limits.OBJECTS:
             raise Failure(400, f"The body has more than {limits.OBJECTS} messages and parts.")
-        return {name: value for name, value in given.items() if value is not None}
+        return {name: _whole(value) for name, value in given.items() if value is not None}
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and tools such as pandas write 4 as 4.0."""
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 class Body(Shape):
