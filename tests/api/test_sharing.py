@@ -141,18 +141,25 @@ def test_asyncio_tasks_and_threads_share_a_model(model):
     assert asyncio.run(main()) == [expected] * 5
 
 
-def test_a_cancelled_task_cancels_its_request(tiny_llama):
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_cancelled_task_cancels_its_request(tiny_llama, streams):
+    async def ask(token):
+        if streams:
+            return [delta async for delta in model.astream([token], ignore_eos=True)]
+        return await model.agenerate([token], ignore_eos=True)
+
     async def main():
-        tasks = [asyncio.create_task(model.agenerate([i], ignore_eos=True)) for i in range(3, 30)]
+        tasks = [asyncio.create_task(ask(token)) for token in range(3, 30)]
         while not model.stats().running:
             await asyncio.sleep(0)
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.wait(tasks)
+        # The tasks, and so their tracebacks, are still alive.
+        wait_until_idle(model)
 
     with oploom.load(tiny_llama, device="reference") as model:
         asyncio.run(main())
-        wait_until_idle(model)
         assert model.stats().completion_tokens < model.context
 
 

@@ -1,5 +1,6 @@
 """Replies that are held to a schema, a pattern or a grammar."""
 
+import itertools
 import json
 import re
 
@@ -8,8 +9,10 @@ import pytest
 from engine.scripted import ROOMY, checksum, complete
 from support.checkpoints import VOCAB_SIZE
 
+from oploom.engine import constraints
+from oploom.engine.constraints import Constraint
 from oploom.engine.options import check_options
-from oploom.errors import RequestError
+from oploom.errors import GenerationError, RequestError
 
 SCHEMA = {
     "type": "object",
@@ -78,6 +81,22 @@ def test_guesses_under_a_constraint_change_nothing(engine_for, held):
     guessed = held(engine, speculate=True, **options)
     assert engine.stats().accepted_tokens > 0
     assert guessed.logprobs == held(engine, **options).logprobs
+
+
+def test_a_constraint_that_breaks_fails_only_its_request(held, engine_for, monkeypatch):
+    engine = engine_for(noise, limits=ROOMY, context=250)
+    with monkeypatch.context() as patch:
+        patch.setattr(Constraint, "forced", lambda self: 1 / 0)
+        with pytest.raises(GenerationError, match="ZeroDivisionError"):
+            held(engine, regex="ab")
+    assert held(engine, regex="ab").text == "ab"
+
+
+def test_a_slow_grammar_is_not_followed_ahead(held, engine_for, monkeypatch):
+    engine = engine_for(noise, limits=ROOMY, context=250)
+    monkeypatch.setattr(constraints, "thread_time", itertools.count().__next__)
+    assert held(engine, regex="(ab c){9}").text == "ab c" * 9
+    assert engine.stats().drafted_tokens == 0
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 5])

@@ -69,15 +69,15 @@ class Batcher:
 
     def _extend(self, reply: Reply, guesses: list[int], chunks: dict[Job, Chunk]) -> None:
         if reply.constraint:
-            forced = reply.constraint.forced()
-            guesses = guesses if forced == guesses[: len(forced)] else forced
             # The last token of a reply is never read by the model.
-            room = min(reply.full_length - len(reply.tokens), self._runner.limits.outputs) - 1
+            room = min(reply.full_length - len(reply.tokens) - 1, self.scheduler.room)
             try:
+                forced = reply.constraint.forced()
+                guesses = guesses if forced == guesses[: len(forced)] else forced
                 self._masks[reply] = masks = reply.constraint.masks(guesses[: max(room, 0)])
-            except GenerationError as error:
+            except Exception as error:
                 del chunks[reply]
-                return self.end(reply, error)
+                return self.end(reply, _for_user(error))
             guesses = guesses[: len(masks) - 1]
         self.scheduler.extend(reply, guesses)
 

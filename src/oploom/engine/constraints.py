@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 from functools import cached_property, lru_cache
+from time import thread_time
 from typing import TYPE_CHECKING, Any
 
 from oploom.engine.options import Options
@@ -21,6 +22,8 @@ JSON_STYLE: Any = {
     "item_separator": ", ",
     "key_separator": ": ",
 }
+# Every other request waits meanwhile, and under some grammars one mask takes this long.
+_LOOKAHEAD_SECONDS = 0.05
 
 
 class Grammars:
@@ -90,9 +93,9 @@ class Constraint:
         self._check()
         if guesses:
             # A guess may take the parser past its limits, which must not harm the reply.
-            ahead = matcher.deep_copy()
+            ahead, deadline = matcher.deep_copy(), thread_time() + _LOOKAHEAD_SECONDS
             for token in guesses:
-                if not masks[-1][token // 8] >> token % 8 & 1:
+                if not masks[-1][token // 8] >> token % 8 & 1 or thread_time() > deadline:
                     break
                 ahead.consume_token(token)
                 mask = b"" if ahead.is_stopped() else ahead.compute_bitmask()

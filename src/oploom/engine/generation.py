@@ -152,10 +152,10 @@ class Engine:
     def _post(self, queue: deque[T], item: T) -> None:
         with self._door:
             self._check_open()
-            queue.append(item)
             if not self._is_running:
                 threading.Thread(target=self._serve, name="oploom-engine", daemon=True).start()
                 self._is_running = True
+            queue.append(item)
 
     def _serve(self) -> None:
         with self._turn:

@@ -1,6 +1,6 @@
 """Decides which tokens of which sequences the next step computes. It knows only integers."""
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -73,7 +73,8 @@ class Scheduler(Generic[S]):
     """
 
     def __init__(self, state: LayerState, limits: StepLimits) -> None:
-        self.waiting: deque[S] = deque()
+        # A queue that any member can leave at once, as thousands may be cancelled together.
+        self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []
         self.preemptions = 0
         self._state = state
@@ -81,15 +82,20 @@ class Scheduler(Generic[S]):
         self._chunks: dict[S, Chunk] = {}
         self._tokens_left = self._outputs_left = 0
 
+    @property
+    def room(self) -> int:
+        """For guesses, in the step that was last scheduled."""
+        return min(self._tokens_left, self._outputs_left)
+
     def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+        self.waiting[sequence] = None
 
     def remove(self, sequence: S, is_sound: bool = True) -> None:
-        if sequence in self.running:
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        elif sequence in self.running:
             self.running.remove(sequence)
             self._state.detach(sequence, is_sound)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
 
     def schedule(self) -> dict[S, Chunk]:
         """A token of every reply, then parts of prompts."""
@@ -110,7 +116,7 @@ class Scheduler(Generic[S]):
         if prefilling and may_admit:
             # A short prompt need not wait for the end of a long one.
             half = self._tokens_left // 2
-            while self.waiting and self._unknown(self.waiting[0]) <= self._tokens_left - half:
+            while self.waiting and self._unknown(self._first()) <= self._tokens_left - half:
                 if self._outputs_left <= self._limits.outputs // 2 or not self._admit():
                     break
         for sequence in prefilling:
@@ -122,7 +128,7 @@ class Scheduler(Generic[S]):
 
     def extend(self, sequence: S, guesses: list[int]) -> None:
         """Add guesses at what follows a chunk that ends its sequence, as far as there is room."""
-        guesses = guesses[: min(self._tokens_left, self._outputs_left)]
+        guesses = guesses[: self.room]
         if self._state.reserve(sequence, len(sequence.tokens) + len(guesses)):
             chunk = self._chunks[sequence]
             chunk.tokens += guesses
@@ -147,23 +153,28 @@ class Scheduler(Generic[S]):
         while not self._state.reserve(sequence, len(sequence.tokens)):
             youngest = self.running.pop()
             self._state.detach(youngest)
-            self.waiting.appendleft(youngest)
+            self.add(youngest)
+            self.waiting.move_to_end(youngest, last=False)
             self.preemptions += 1
             if youngest is sequence:
                 return False
         return True
 
     def _admit(self) -> bool:
-        sequence = self.waiting[0]
+        sequence = self._first()
         if len(self.running) >= self._limits.outputs or self._is_about_to_be_cached(sequence):
             return False
         if not self._state.attach(sequence, spare=len(self.running)):
             return False
         if sequence.reused is None:
             sequence.reused = sequence.computed
-        self.running.append(self.waiting.popleft())
+        self.running.append(sequence)
+        del self.waiting[sequence]
         self._take(sequence)
         return True
+
+    def _first(self) -> S:
+        return next(iter(self.waiting))
 
     def _unknown(self, sequence: S) -> int:
         return len(sequence.tokens) - self._state.reusable(sequence)

@@ -65,13 +65,21 @@ class Stream:
         return self._pop()
 
     async def __anext__(self) -> Delta:
-        await self._await(is_early=True)
+        try:
+            await self._await(is_early=True)
+        except BaseException:
+            # A cancelled task's traceback keeps the stream alive, so it is never dropped.
+            self.close()
+            raise
         if not self._has_more():
             raise StopAsyncIteration
         return self._pop()
 
     async def aread(self) -> list[Delta]:
-        """All the deltas that are ready, at least one, or none after the last."""
+        """All the deltas that are ready, at least one, or none after the last.
+
+        Cancelling this call leaves the request running, so it may be given a timeout.
+        """
         await self._await(is_early=True)
         return [self._pop() for _ in range(len(self._job.results))] if self._has_more() else []
 
