@@ -84,6 +84,19 @@ def test_a_draft_model_that_agrees_spares_most_steps(engine_for, price, temperat
     assert guessed.token_ids == complete(engine, max_tokens=200, **options).token_ids
 
 
+def test_a_slow_first_step_does_not_retire_the_draft_model(engine_for, monkeypatch):
+    observe, draft_seconds = StepCosts.observe, iter([1000.0])
+
+    def timed(self, replies, tokens, seconds):
+        is_target = len(self.relative) == ROOMY.outputs + 1
+        observe(self, replies, tokens, 1 + tokens / 50 if is_target else next(draft_seconds, 0.05))
+
+    monkeypatch.setattr(StepCosts, "observe", timed)
+    engine = engine_for(checksum, draft=small(checksum), limits=ROOMY, context=256)
+    complete(engine, max_tokens=200, speculate=True, ignore_eos=True)
+    assert engine.stats().steps < 50
+
+
 def test_a_draft_model_that_is_always_wrong_is_seldom_asked(engine_for, price):
     price(lambda tokens: 0.85 + 0.15 * tokens)
     engine = engine_for(checksum, draft=small(lambda history: 1), limits=ROOMY, context=256)

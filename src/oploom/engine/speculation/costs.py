@@ -7,6 +7,7 @@ import numpy as np
 _LEARNING_RATE = 0.08
 # A step that the system held up must not count for much.
 _LARGEST_ERROR = 0.3
+_FASTEST_RISE = 1.2
 _TOKENS_FOR_THE_PRICE_OF_ONE = 5
 
 
@@ -37,7 +38,7 @@ class StepCosts:
             self._learn(tokens, last_tokens, math.log(seconds / last_seconds / expected))
         self._last = replies, tokens, seconds
         unit = seconds / self.relative[tokens]
-        self.unit = min(unit, 0.8 * self.unit + 0.4 * unit) if self.unit else unit
+        self.unit = min(unit, _FASTEST_RISE * self.unit) if self.unit else unit
 
     def _learn(self, tokens: int, before: int, error: float) -> None:
         larger, smaller = self._sizes[max(tokens, before)], self._sizes[min(tokens, before)]

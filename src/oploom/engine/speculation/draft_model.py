@@ -14,7 +14,7 @@ from oploom.engine.speculation.tally import Tally
 from oploom.ops.sampling import FAILED
 
 _LEVELS = 10
-# While it is not used, its record fades, so that now and then it gets another try.
+# While it is not used, its record and its cost fade, so that now and then it gets another try.
 _FADING = 0.995
 
 
@@ -45,7 +45,9 @@ class DraftModel:
         self._by_confidence = [Tally((i + 0.5) / _LEVELS, 8, 0.99) for i in range(_LEVELS)]
 
     def seconds(self, tokens: int, target: StepCosts) -> float:
-        return self._costs.seconds(tokens) or self._size * target.seconds(tokens)
+        # The first step may compile kernels and read weights from disk, so it is not the measure.
+        self._costs.unit = self._costs.unit or self._size * target.unit
+        return self._costs.seconds(tokens)
 
     def open(self, reply: Reply) -> Draft:
         """The reply's draft, with no guesses. Earlier ones are scored, and kept if right."""
@@ -62,6 +64,7 @@ class DraftModel:
 
     def rest(self) -> None:
         self.record.fade(_FADING)
+        self._costs.unit *= _FADING
 
     def forget(self, reply: Reply, is_sound: bool = True) -> None:
         if draft := self._drafts.pop(reply, None):
