@@ -112,6 +112,28 @@ def test_a_constraint_in_a_flag_yields_to_a_lines_own(batch):
     assert texts == {"flag": "12", "own": "no"}
 
 
+def test_only_a_format_replaces_a_flags_constraint(batch):
+    own = {"format": {"type": "json_schema", "schema": {"const": 34}}}
+    lines = [
+        request_line("own", "/v1/messages", messages=HELLO, output_config=own),
+        request_line("flag", "/v1/responses", input="Hello", text={"verbosity": "medium"}),
+    ]
+    _, results = batch(lines, "--json-schema", '{"const": 12}', "--max-tokens", 4)
+    assert body(results["own"])["content"][0]["text"] == "34"
+    assert body(results["flag"])["output"][0]["content"][0]["text"] == "12"
+
+
+def test_a_flag_yields_to_another_name_for_its_field(batch):
+    lines = [
+        request_line("repeat", prompt="Once", repeat_penalty=1),
+        request_line("repetition", prompt="Once", repetition_penalty=1),
+        request_line("stops", "/v1/messages", messages=HELLO, regex="abc", stop_sequences=["c"]),
+    ]
+    _, results = batch(lines, "--repetition-penalty", 0.001, "--stop", "b", "--temperature", 0)
+    assert body(results["repeat"])["choices"] == body(results["repetition"])["choices"]
+    assert body(results["stops"])["content"][0]["text"] == "ab"
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [([], "Cannot read"), (["--top-p", 2], "top_p must be"), (["--logprobs", 0], "in the lines")],

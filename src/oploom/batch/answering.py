@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from oploom.api import Model
 
 _OUT_OF_MEMORY = 503
-_CONSTRAINTS = ("json_schema", "regex", "grammar", "response_format", "text")
+_FORMATS = ("response_format", "output_format", "text.format", "output_config.format")
+# A body that sets any field of a group gets no default for the others.
+_SAME_SETTING = (
+    ("json_schema", "regex", "grammar", *_FORMATS),
+    ("repetition_penalty", "repeat_penalty"),
+    ("stop", "stop_sequences"),
+)
 
 
 class ModelAnswerer:
@@ -42,8 +48,15 @@ class ModelAnswerer:
 
     def _fill(self, url: str, body: Json) -> Json:
         fields = PROTOCOLS[url].body_type.model_fields
-        given = {name for name, value in body.items() if value is not None}
-        if given.intersection(_CONSTRAINTS):
-            given.update(_CONSTRAINTS)
-        wanted = (fields.keys() & self._defaults.keys()) - given
+        wanted = {name for name in self._defaults if name in fields and not _has(body, name)}
+        for group in _SAME_SETTING:
+            if any(_has(body, path) for path in group if path.partition(".")[0] in fields):
+                wanted.difference_update(group)
         return body | {name: self._defaults[name] for name in wanted}
+
+
+def _has(body: Json, path: str) -> bool:
+    value: object = body
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value is not None
