@@ -25,6 +25,10 @@ class GenerationError(OploomError):
     """A valid request could not be completed."""
 
 
+class ConstraintError(GenerationError):
+    """A schema, regex or grammar turned out midway to allow no token, or to be too complex."""
+
+
 class TensorError(OploomError, ValueError):
     """A shape, a dtype or an index is not valid."""
 

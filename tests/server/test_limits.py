@@ -73,6 +73,13 @@ def test_a_field_past_its_limit_is_refused(site, fields, cause):
     assert cause in refusal(site.post(CHAT, **HI | fields, stream=True))
 
 
+def test_a_grammar_with_a_dead_end_is_the_requests_fault(site):
+    # Clients would retry a 500.
+    body = request_to(CHAT, "Hi", max_tokens=4) | {"grammar": 'start: "a" x\nx: x "b"'}
+    assert refusal(site.post(CHAT, **body)).endswith("it allows no token")
+    assert site.events(CHAT, **body)[-1]["error"]["type"] == "invalid_request_error"
+
+
 @pytest.mark.parametrize("field", ["seed", "top_k", "max_tokens"])
 def test_a_huge_integer_is_only_a_large_one(site, field):
     body = HI | {"temperature": 1, "regex": "a", field: 10**400}

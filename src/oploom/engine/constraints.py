@@ -8,7 +8,7 @@ from time import thread_time
 from typing import TYPE_CHECKING, Any
 
 from oploom.engine.options import Options
-from oploom.errors import GenerationError, RequestError
+from oploom.errors import ConstraintError, RequestError
 from oploom.host.locks import ForkSafeLock
 from oploom.text import Tokenizer
 from oploom.text.messages import checked_text
@@ -66,7 +66,7 @@ class Grammars:
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some grammars turn out only now to allow nothing.
         if matcher.is_error():
-            raise RequestError(f"The {kind} cannot be used: {matcher.get_error().strip()}")
+            raise RequestError(f"The {kind} cannot be used: {_fault(matcher)}")
         return matcher
 
 
@@ -112,5 +112,10 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip()
-            raise GenerationError(f"The reply cannot be held to its constraint: {reason}")
+            reason = _fault(self._matcher)
+            raise ConstraintError(f"The reply cannot be held to its constraint: {reason}")
+
+
+def _fault(matcher: LLMatcher) -> str:
+    reason = matcher.get_error().replace("<non-verbose/>", "").strip()
+    return "it allows no token" if reason == "NoExtensionBias" else reason

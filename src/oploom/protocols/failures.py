@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from oploom.errors import OploomError, OutOfMemoryError, PromptTooLongError, RequestError
+from oploom.errors import (
+    ConstraintError,
+    OploomError,
+    OutOfMemoryError,
+    PromptTooLongError,
+    RequestError,
+)
 
 _TYPES = {
     401: "authentication_error",
@@ -35,7 +41,7 @@ class Failure(OploomError):
                 return error
             case PromptTooLongError():
                 return Failure(400, str(error), code="context_length_exceeded")
-            case RequestError():
+            case RequestError() | ConstraintError():
                 return Failure(400, str(error))
         return Failure(503 if isinstance(error, OutOfMemoryError) else 500, str(error))
 
