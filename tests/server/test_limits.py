@@ -56,6 +56,7 @@ REFUSED = {
     "regex": ({"regex": "a" * (limits.SCHEMA_BYTES + 1)}, "256 KiB"),
     "fields": (dict.fromkeys(map(str, range(1025)), 1), "1024 fields"),
     "bad schema": ({"json_schema": {"type": "wizard"}}, "wizard"),
+    "untyped schema": ({"response_format": {"schema": {"const": 1}}}, "must be json_schema"),
     "bad regex": ({"regex": "("}, "regex"),
     "no tool": ({"tool_choice": "required"}, "no tools"),
     "wrong tool": ({"tools": [function()], "tool_choice": function("g")}, "not in tools"),
@@ -71,6 +72,11 @@ REFUSED = {
 @pytest.mark.parametrize(("fields", "cause"), REFUSED.values(), ids=REFUSED)
 def test_a_field_past_its_limit_is_refused(site, fields, cause):
     assert cause in refusal(site.post(CHAT, **HI | fields, stream=True))
+
+
+def test_a_tool_that_is_named_without_the_type_is_not_dropped(site):
+    tools = [{"name": "f", "input_schema": {"type": "object"}}]
+    assert "must be tool" in refusal(site.post(MESSAGES, **HI, tools=tools, tool_choice=tools[0]))
 
 
 def test_a_grammar_with_a_dead_end_is_the_requests_fault(site):

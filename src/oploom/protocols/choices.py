@@ -27,9 +27,12 @@ class ResponseFormat(NamedSchema):
     json_schema: NamedSchema | None = None
 
     def constraint(self, param: str) -> Json | None:
+        schema = (self.json_schema or self).schema_
         if self.type == "text":
+            if schema:
+                raise invalid(param, "has a schema, so its type must be json_schema.")
             return None
-        if (schema := (self.json_schema or self).schema_) is not None:
+        if schema is not None:
             return schema
         if self.type == "json_schema":
             raise invalid(param, "has the type json_schema, but no schema.")

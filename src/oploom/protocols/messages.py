@@ -108,6 +108,8 @@ class MessagesToolChoice(Shape):
 
     def plain(self) -> str | Json:
         if self.type != "tool":
+            if self.name:
+                raise invalid("tool_choice", "names a tool, so its type must be tool.")
             return "required" if self.type == "any" else self.type
         if self.name is None:
             raise invalid("tool_choice.name", "is required.")
