@@ -231,7 +231,8 @@ def test_real_weights_stream_the_named_call_that_chat_gives(smollm2, name):
 def test_real_weights_choose_a_call_and_answer_from_its_result():
     with load("HuggingFaceTB/SmolLM2-1.7B-Instruct") as model:
         function = {"name": "stock_price", "description": "The price of a stock."}
-        parameters = {"type": "object", "properties": {"symbol": {"type": "string"}}}
+        properties = {"symbol": {"type": "string"}}
+        parameters = {"type": "object", "properties": properties, "required": ["symbol"]}
         tools = [{"type": "function", "function": function | {"parameters": parameters}}]
         options = {"tools": tools, "temperature": 0, "max_tokens": 60}
         messages = [{"role": "user", "content": "What is the stock price of ACME?"}]
