@@ -69,12 +69,11 @@ class Batcher:
 
     def _extend(self, reply: Reply, guesses: list[int], chunks: dict[Job, Chunk]) -> None:
         if reply.constraint:
-            # The last token of a reply is never read by the model.
-            room = min(reply.full_length - len(reply.tokens) - 1, self.scheduler.room)
+            room = min(reply.most_guesses, self.scheduler.room)
             try:
                 forced = reply.constraint.forced()
                 guesses = guesses if forced == guesses[: len(forced)] else forced
-                self._masks[reply] = masks = reply.constraint.masks(guesses[: max(room, 0)])
+                self._masks[reply] = masks = reply.constraint.masks(guesses[:room])
             except Exception as error:
                 del chunks[reply]
                 return self.end(reply, _for_user(error))

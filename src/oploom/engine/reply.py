@@ -45,6 +45,11 @@ class Reply(Job):
             None if options.prompt_logprobs is None else []
         )
 
+    @property
+    def most_guesses(self) -> int:
+        """The last token of a reply is never read by the model, so it is never guessed."""
+        return max(self.full_length - len(self.tokens) - 1, 0)
+
     def read(self, logits: Array, position: int) -> None:
         assert self._prompt_logprobs is not None
         following = self.tokens[position + 1 : position + 1 + len(logits)]

@@ -64,13 +64,13 @@ Stops = Annotated[
 
 
 class Shape(BaseModel):
-    """A JSON object, in which null means absent."""
+    """A JSON object, in which null means absent and 4.0 means 4."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any, info: ValidationInfo) -> Any:
+    def _tidy(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
             raise ValueError("Input should be an object")
         if info.context and next(info.context) > limits.OBJECTS:

@@ -101,5 +101,4 @@ class Speculator:
 
 
 def _room(reply: Reply) -> int:
-    # The last token of a reply is never read by the model.
-    return min(_DEEPEST, reply.full_length - len(reply.tokens) - 1)
+    return min(_DEEPEST, reply.most_guesses)
