@@ -18,7 +18,7 @@ from oploom.formats.layout import (
     read_json,
 )
 from oploom.formats.weights import map_weights
-from oploom.tensor import Tensor
+from oploom.tensor import Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Checkpoint:
     config: dict[str, Any] = field(repr=False)
     generation_config: dict[str, Any] = field(repr=False)
     eos_token_ids: frozenset[int]
-    weights: Mapping[str, Tensor] = field(repr=False)
+    weights: Mapping[str, Weight] = field(repr=False)
     fingerprint: str
     """Changes whenever the weights may have, so it can key what is derived from them."""
 

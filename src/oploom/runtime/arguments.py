@@ -7,8 +7,9 @@ import numpy as np
 from oploom.errors import TensorError
 from oploom.graph import Node, Value
 from oploom.graph.flatten import Argument
-from oploom.ops import Dequantize, Quantized
-from oploom.tensor import FLOAT32, Dim, Tensor, TensorType, as_array, as_dtype
+from oploom.ops import Dequantize, Operator, Quantized
+from oploom.ops.encoded import DecodeBlocks, UnpairRows
+from oploom.tensor import FLOAT32, Dim, Encoded, PairedRows, Tensor, TensorType, as_array, as_dtype
 
 
 def collect(data: Any, tensors: list[Tensor]) -> Any:
@@ -18,9 +19,9 @@ def collect(data: Any, tensors: list[Tensor]) -> Any:
         return data.shape, data.dtype
     if data is None:
         return None
-    if isinstance(data, Quantized):
-        parts = collect([_as_tensor(data.codes), _as_tensor(data.scales)], tensors)
-        return Dequantize(data.width, data.group), parts
+    if isinstance(data, Quantized | Encoded | PairedRows):
+        op, parts = _conversion(data)
+        return op, collect(parts, tensors)
     if isinstance(data, list | tuple) and all(
         x is None or (hasattr(x, "shape") and not isinstance(x, np.generic)) for x in data
     ):
@@ -53,15 +54,26 @@ def declare(name: str, key: Any, values: list[Value], nodes: list[Node]) -> Argu
     first, *rest = key
     if first is list:
         return [declare(f"{name}[{i}]", each, values, nodes) for i, each in enumerate(rest)]
-    if isinstance(first, Dequantize):
+    if isinstance(first, Operator):
         parts: Any = declare(name, rest[0], values, nodes)
-        nodes.append(Node.infer(name, first, parts))
-        return nodes[-1].outputs[0]
+        nodes.append(node := Node.infer(name, first, parts))
+        node.outputs[0].converted_by = node
+        return node.outputs[0]
     if isinstance(first, TensorType):
         values.append(Value(name, first, home=rest[0], is_pinned=rest[1]))
     else:
         values.append(Value(name, TensorType(first, as_dtype(rest[0]))))
     return values[-1]
+
+
+def _conversion(data: Quantized | Encoded | PairedRows) -> tuple[Operator, list[Any]]:
+    """The operator that gives the tensor which `data` stands for, and its inputs."""
+    if isinstance(data, Quantized):
+        return Dequantize(data.width, data.group), [_as_tensor(data.codes), _as_tensor(data.scales)]
+    if isinstance(data, PairedRows):
+        return UnpairRows(data.heads), [data.stored]
+    channels = [] if data.channels is None else [data.channels]
+    return DecodeBlocks(data.encoding, data.width), [data.data, *channels]
 
 
 def _as_tensor(data: Any) -> Tensor:

@@ -15,6 +15,7 @@ from oploom.tensor.dtypes import (
 )
 from oploom.tensor.lists import TensorList
 from oploom.tensor.memory import Allocator, named_device
+from oploom.tensor.stored import Encoded, PairedRows, Weight
 from oploom.tensor.tensor import Layout, Tensor, address_of, as_array
 from oploom.tensor.types import Dim, Shape, Size, TensorType, as_types
 
@@ -31,12 +32,15 @@ __all__ = [
     "Array",
     "DType",
     "Dim",
+    "Encoded",
     "Layout",
+    "PairedRows",
     "Shape",
     "Size",
     "Tensor",
     "TensorList",
     "TensorType",
+    "Weight",
     "address_of",
     "as_array",
     "as_dtype",
