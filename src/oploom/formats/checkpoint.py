@@ -33,6 +33,10 @@ class Checkpoint:
     weights: Mapping[str, Weight] = field(repr=False)
     fingerprint: str
     """Changes whenever the weights may have, so it can key what is derived from them."""
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The keys of a GGUF file, with arrays as sequences. Other formats have none."""
+    as_stored: bool = False
+    """Whether someone chose each tensor's precision for running it, so that it is to be kept."""
 
 
 def open_checkpoint(
