@@ -86,7 +86,9 @@ def test_a_refused_config_is_reported_before_the_weights_are_read(folder):
         (["config.json", "adapter_model.safetensors", "training_args.bin"], "has no weights"),
         (["model.safetensors"], r"has no config\.json"),
         (["config.json", "pytorch_model.bin"], "only pickled weights"),
-        (["model-Q8_0.gguf"], "is a GGUF model"),
+        (["model-Q8_0.gguf"], r"model-Q8_0\.gguf is incomplete"),
+        (["a.gguf", "b.gguf"], r"several GGUF models. Give the path of one:\s+a.gguf\s+b.gguf$"),
+        (["mmproj-F16.gguf"], "has no GGUF model"),
     ],
 )
 def test_a_folder_that_is_no_checkpoint_says_why(tmp_path, files, message):
@@ -104,8 +106,9 @@ def test_a_folder_that_is_no_checkpoint_says_why(tmp_path, files, message):
         ("./absent", r"folder \./absent does not exist"),
         ("a/b/c", "does not exist"),
         ("model/model.safetensors", "is a file. Give the folder"),
-        ("model.gguf", "is a GGUF model"),
-        ("owner/repo:Q4_K_M", "is a GGUF model"),
+        ("model.gguf", r"file model\.gguf does not exist"),
+        ("models/model.GGUF", r"file models/model\.GGUF does not exist"),
+        ("llama3:8b", "does not exist"),
     ],
 )
 def test_a_name_that_is_no_model_says_why(folder, monkeypatch, name, message):

@@ -26,10 +26,11 @@ def load(
     *,
     cache_tokens: int | None = None,
 ) -> Model:
-    """Load a Hugging Face repo id or a checkpoint folder.
+    """Load a Hugging Face repo id, a checkpoint folder, a GGUF file, or one as in "repo:Q4_K_M".
 
     Args:
-        quant: "int8", "none" for the stored precision, or "auto" for the device's choice.
+        quant: "int8", "int4", "none" to quantize nothing, or "auto": a GGUF file or a quantized
+            folder as it is stored, and otherwise the device's choice.
         device: "cpu", "reference" (NumPy, float32), "auto", a registered name, a Device or an
             Executor. A map such as {"reference": 1, "cpu": 3} shares out the layers, in its order.
         threads: by default, as many as this process has cores to run on.
@@ -40,7 +41,7 @@ def load(
     """
     checkpoint = open_checkpoint(model, revision=revision, accept=family_for)
     defaults = OptionDefaults(checkpoint.generation_config)
-    tokenizer = Tokenizer.from_folder(checkpoint.folder)
+    tokenizer = tokenizer_of(checkpoint)
     load_runner = partial(
         Runner, quant=quant, device=device, threads=threads, cache_tokens=cache_tokens
     )
@@ -52,9 +53,15 @@ def load(
     return Model(checkpoint.name, engine, tokenizer, defaults)
 
 
+def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    if checkpoint.metadata:
+        return Tokenizer.from_gguf(checkpoint.metadata, checkpoint.config["gguf_file"])
+    return Tokenizer.from_folder(checkpoint.folder)
+
+
 def _open_draft(draft: str | os.PathLike[str], target: str, tokenizer: Tokenizer) -> Checkpoint:
     checkpoint = open_checkpoint(draft, accept=family_for)
-    own = Tokenizer.from_folder(checkpoint.folder)
+    own = tokenizer_of(checkpoint)
     # Within a family the last few tokens often differ, which can only make a guess worse.
     ids = range(min(tokenizer.vocab_size, own.vocab_size) * 9 // 10)
     if own.decode(ids, skip_special=True) != tokenizer.decode(ids, skip_special=True):

@@ -13,7 +13,7 @@ from oploom.errors import RequestError
 
 Settings = dict[str, Any]
 
-MODEL_HELP = "a Hugging Face repo id or a checkpoint folder"
+MODEL_HELP = "a Hugging Face repo id, a checkpoint folder, a GGUF file, or REPO:Q4_K_M"
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -57,7 +57,7 @@ def _valued(kind: Callable[[str], Any], metavar: str, text: str, **more: Any) ->
 
 
 _LOADING = {
-    "quant": _valued(str, "KIND", "int8, none (the stored precision) or auto"),
+    "quant": _valued(str, "KIND", "int8, int4, none (quantize nothing) or auto"),
     "device": _valued(
         _parse_device,
         "NAME",

@@ -9,14 +9,14 @@ from types import MappingProxyType
 from typing import Any
 
 from oploom.errors import CheckpointError
-from oploom.formats.hub_cache import cached_snapshot, is_repo_id
-from oploom.formats.layout import (
-    CONFIG,
-    GENERATION_CONFIG,
-    check_listing,
-    gguf_unsupported,
-    read_json,
-)
+from oploom.formats.gguf.config import read_config
+from oploom.formats.gguf.generation import read_generation_config
+from oploom.formats.gguf.parts import read_parts
+from oploom.formats.gguf.tensors import map_tensors
+from oploom.formats.gguf.weights import complete_config, name_weights
+from oploom.formats.layout import CONFIG, GENERATION_CONFIG, read_json
+from oploom.formats.locate import locate
+from oploom.formats.quantized import is_quantized, read_quantized
 from oploom.formats.weights import map_weights
 from oploom.tensor import Weight
 
@@ -44,9 +44,9 @@ def open_checkpoint(
     revision: str | None = None,
     accept: Callable[[Mapping[str, Any]], object] | None = None,
 ) -> Checkpoint:
-    """Open a folder or a Hugging Face repo, which is downloaded unless it is cached.
+    """Open a folder, a GGUF file or a Hugging Face repo, which is downloaded unless it is cached.
 
-    `accept` sees the config before any weights are downloaded, and raises to refuse the model.
+    `accept` sees the config, before any safetensors are downloaded, and raises to refuse the model.
     """
 
     @cache  # A download asks for the config early; `accept` is still called once.
@@ -56,56 +56,51 @@ def open_checkpoint(
             accept(config)
         return config
 
-    folder = _locate(model, revision, accepted_config)
-    config = accepted_config(folder)
+    path = locate(model, revision, accepted_config)
+    if path.is_dir():
+        return _open_folder(os.fspath(model), path, accepted_config(path))
+    checkpoint = _open_gguf(os.fspath(model), path)
+    if accept is not None:
+        accept(checkpoint.config)
+    return checkpoint
+
+
+def _open_folder(name: str, folder: Path, config: dict[str, Any]) -> Checkpoint:
     generation_path = folder / GENERATION_CONFIG
     generation = read_json(generation_path) if generation_path.exists() else {}
     eos_token_ids = _eos_ids(config, folder / CONFIG) | _eos_ids(generation, generation_path)
-    weights, fingerprint = map_weights(folder)
+    tensors, fingerprint = map_weights(folder)
+    as_stored = is_quantized(config)
+    config, weights = read_quantized(config, tensors, folder) if as_stored else (config, tensors)
     return Checkpoint(
-        name=os.fspath(model),
+        name=name,
         folder=folder,
         config=config,
         generation_config=generation,
         eos_token_ids=eos_token_ids,
         weights=MappingProxyType(weights),
         fingerprint=fingerprint,
+        as_stored=as_stored,
     )
 
 
-def _locate(
-    model: str | os.PathLike[str], revision: str | None, on_config: Callable[[Path], object]
-) -> Path:
-    if not isinstance(model, str | os.PathLike) or model == "":
-        raise CheckpointError(f"A model is a Hugging Face repo id or a folder, not {model!r}.")
-    if revision is not None and not (isinstance(revision, str) and revision):
-        raise CheckpointError(f"A revision is a branch, a tag or a commit, not {revision!r}.")
-    name = os.fspath(model)
-    try:
-        path = Path(name).expanduser().absolute()
-        files = [file.name for file in path.iterdir()] if path.is_dir() else None
-        exists = path.exists()
-    except (OSError, RuntimeError) as error:
-        raise CheckpointError(f"Cannot read {name}: {error}") from error
-
-    if files is not None:
-        if revision is not None:
-            raise CheckpointError(f"{name} is a folder; only Hugging Face repos have revisions.")
-        check_listing(name, files)
-        return path
-    repo, _, gguf_quant = name.partition(":")
-    if path.suffix.lower() == ".gguf" or (gguf_quant and "/" in repo and is_repo_id(repo)):
-        raise gguf_unsupported(name)
-    if exists:
-        raise CheckpointError(f"{name} is a file. Give the folder that holds it and its {CONFIG}.")
-    if not isinstance(model, str) or not is_repo_id(name):
-        raise CheckpointError(f"The folder {name} does not exist.")
-    if folder := cached_snapshot(name, revision):
-        return folder
-
-    from oploom.formats.download import download
-
-    return download(name, revision, on_config)
+def _open_gguf(name: str, path: Path) -> Checkpoint:
+    parts = read_parts(path)
+    metadata, path = parts[0].metadata, parts[0].path
+    architecture, config = read_config(metadata, path)
+    tensors = map_tensors(parts)
+    generation = read_generation_config(metadata, path)
+    return Checkpoint(
+        name=name,
+        folder=path.parent,
+        config=complete_config(config, architecture, tensors, path),
+        generation_config=generation,
+        eos_token_ids=_eos_ids(generation, path),
+        weights=MappingProxyType(name_weights(config, architecture, tensors, path)),
+        fingerprint="".join(part.fingerprint for part in parts),
+        metadata=MappingProxyType(metadata),
+        as_stored=True,
+    )
 
 
 def _eos_ids(config: Mapping[str, Any], path: Path) -> frozenset[int]:

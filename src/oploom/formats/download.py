@@ -8,48 +8,59 @@ from pathlib import Path
 from huggingface_hub import constants, errors, hf_hub_download, model_info
 
 from oploom.errors import CheckpointError, UnsupportedModelError
-from oploom.formats.hub_cache import cache_folder
+from oploom.formats.gguf.filenames import choose_model, part_names
+from oploom.formats.hub_cache import cache_folder, record_choice
 from oploom.formats.layout import (
     CONFIG,
     TOKENIZER,
     WEIGHT_INDEX,
     WEIGHTS,
     check_listing,
+    is_gguf_listing,
     optional_files,
     read_index,
 )
 
 
-def download(repo: str, revision: str | None, on_config: Callable[[Path], object]) -> Path:
-    """Fetch what the cache lacks. `on_config` gets the folder as soon as config.json is in it."""
+def download(
+    repo: str, revision: str | None, tag: str, on_config: Callable[[Path], object]
+) -> Path:
+    """Fetch what the cache lacks, and return the model's folder or GGUF file.
+
+    `on_config` gets the folder as soon as config.json is in it.
+    """
     with _explained(repo, revision):
         # Unlike list_repo_files, this has a timeout and fails at once when there is no network.
         info = model_info(repo, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
     files = [file.rfilename for file in info.siblings or ()]
-    check_listing(repo, files)
-    with _explained(repo, revision):
-        config = hf_hub_download(repo, CONFIG, revision=revision, cache_dir=cache_folder())
-    folder = Path(config).parent
-    on_config(folder)
-    if TOKENIZER not in files:
-        raise UnsupportedModelError(f"{repo} has no {TOKENIZER}, the only tokenizer format read.")
+    folder: Path | None = None
 
-    def fetch(*wanted: str) -> None:
+    def fetch(*wanted: str) -> Path:
+        nonlocal folder
         if absent := set(wanted).difference(files):
             raise CheckpointError(f"{repo} is incomplete: it has no {min(absent)}.")
         with _explained(repo, revision):
             for file in wanted:
                 # The folder is named after its commit, which stays put if the branch moves.
-                hf_hub_download(repo, file, revision=folder.name, cache_dir=cache_folder())
+                pinned = folder.name if folder else revision
+                path = hf_hub_download(repo, file, revision=pinned, cache_dir=cache_folder())
+                folder = Path(path).parents[file.count("/")]
+        assert folder
+        return folder
 
+    if tag or is_gguf_listing(files):
+        first = choose_model(repo, files, tag, f"Put a type or a file's name after `{repo}:`")
+        path = fetch(*part_names(first)) / first
+        record_choice(repo, revision, tag, path)
+        return path
+
+    check_listing(repo, files)
+    on_config(fetch(CONFIG))
+    if TOKENIZER not in files:
+        raise UnsupportedModelError(f"{repo} has no {TOKENIZER}, the only tokenizer format read.")
     # The required files come last, so that their presence shows that a download finished.
     fetch(*optional_files(files), TOKENIZER)
-    if WEIGHTS in files:
-        fetch(WEIGHTS)
-    else:
-        fetch(WEIGHT_INDEX)
-        fetch(*read_index(folder))
-    return folder
+    return fetch(WEIGHTS) if WEIGHTS in files else fetch(*read_index(fetch(WEIGHT_INDEX)))
 
 
 @contextmanager

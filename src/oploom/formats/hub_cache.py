@@ -3,13 +3,18 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
+from oploom.errors import CheckpointError
+from oploom.formats.gguf.filenames import choose_model, part_names
 from oploom.formats.layout import (
     CONFIG,
     TOKENIZER,
     WEIGHT_INDEX,
     WEIGHTS,
+    is_gguf_listing,
     optional_files,
     read_index,
 )
@@ -29,17 +34,61 @@ def cache_folder() -> Path:
     return Path(os.path.expandvars(folder)).expanduser()
 
 
-def cached_snapshot(repo: str, revision: str | None) -> Path | None:
-    """The folder of a finished download, if there is one."""
-    storage = cache_folder() / "--".join(["models", *repo.split("/")])
+def cached_model(repo: str, revision: str | None, tag: str) -> Path | None:
+    """The folder or the GGUF file of a finished download, if there is one."""
+    with suppress(OSError, ValueError):
+        folder = _snapshot(repo, revision)
+        if not tag and _is_complete(folder):
+            return folder
+        if path := _gguf_in(folder, tag):
+            return path
+    with suppress(OSError, ValueError):
+        path = _storage(repo) / _choice_record(repo, revision, tag).read_text(encoding="utf-8")
+        if _has_all_parts(path):
+            return path
+    return None
+
+
+def record_choice(repo: str, revision: str | None, tag: str, path: Path) -> None:
+    """Note which GGUF file a name meant.
+
+    The cache may not show that a file was the repo's only one, and loses sight of it when the
+    download of another moves the branch.
+    """
+    record = _choice_record(repo, revision, tag)
+    with suppress(OSError, ValueError):  # Without the record, the Hub is asked again.
+        record.parent.mkdir(exist_ok=True)
+        record.write_text(path.relative_to(_storage(repo)).as_posix(), encoding="utf-8")
+
+
+def _storage(repo: str) -> Path:
+    return cache_folder() / "--".join(["models", *repo.split("/")])
+
+
+def _choice_record(repo: str, revision: str | None, tag: str) -> Path:
+    return _storage(repo) / "oploom" / quote(f"{revision or 'main'}:{tag.lower()}", safe="")
+
+
+def _snapshot(repo: str, revision: str | None) -> Path:
     commit = revision or "main"
-    try:
-        if not _COMMIT.fullmatch(commit):
-            commit = (storage / "refs" / commit).read_text(encoding="ascii").strip()
-        folder = storage / "snapshots" / commit
-        return folder if _is_complete(folder) else None
-    except (OSError, ValueError):
-        return None
+    if not _COMMIT.fullmatch(commit):
+        commit = (_storage(repo) / "refs" / commit).read_text(encoding="ascii").strip()
+    return _storage(repo) / "snapshots" / commit
+
+
+def _gguf_in(folder: Path, tag: str) -> Path | None:
+    files = _recorded_listing(folder)
+    if tag and not files:
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    if tag or is_gguf_listing(files):
+        with suppress(CheckpointError):  # The Hub may have more files by now.
+            if _has_all_parts(path := folder / choose_model(folder.name, files, tag)):
+                return path
+    return None
+
+
+def _has_all_parts(path: Path) -> bool:
+    return all(path.with_name(name).is_file() for name in part_names(path.name))
 
 
 def _is_complete(folder: Path) -> bool:

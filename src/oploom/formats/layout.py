@@ -7,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from oploom.errors import CheckpointError, UnsupportedModelError
+from oploom.formats.gguf.filenames import is_gguf_name
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -43,12 +44,15 @@ def optional_files(files: Iterable[str]) -> list[str]:
     return [file for file in files if any(fnmatchcase(file, glob) for glob in _OPTIONAL_FILES)]
 
 
+def is_gguf_listing(files: Collection[str]) -> bool:
+    """Whether a folder or a repo has its weights only as GGUF."""
+    return WEIGHTS not in files and WEIGHT_INDEX not in files and any(map(is_gguf_name, files))
+
+
 def check_listing(name: str, files: Collection[str]) -> None:
     """Reject a folder or a repo whose file names already show that it cannot be loaded."""
     if WEIGHTS not in files and WEIGHT_INDEX not in files:
         suffixes = {Path(file).suffix for file in files}
-        if ".gguf" in suffixes:
-            raise gguf_unsupported(name)
         if ".safetensors" not in suffixes and suffixes.intersection(_PICKLE_SUFFIXES):
             raise UnsupportedModelError(
                 f"{name} has only pickled weights, which can run code when they are read, so "
@@ -57,12 +61,6 @@ def check_listing(name: str, files: Collection[str]) -> None:
         raise CheckpointError(f"{name} has no weights: neither {WEIGHTS} nor {WEIGHT_INDEX}.")
     if CONFIG not in files:
         raise CheckpointError(f"{name} has no {CONFIG}, so its architecture is unknown.")
-
-
-def gguf_unsupported(name: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"{name} is a GGUF model, which is not supported yet. Use its safetensors original."
-    )
 
 
 def read_index(folder: Path) -> dict[str, set[str]]:

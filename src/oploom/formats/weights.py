@@ -1,8 +1,6 @@
 """Safetensors files as read-only tensors over mapped memory."""
 
 import json
-import mmap
-import os
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from oploom.errors import CheckpointError, UnsupportedModelError
 from oploom.formats.layout import WEIGHT_INDEX, WEIGHTS, read_index
+from oploom.formats.mapped import Memory, damaged, map_file
 from oploom.tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType, Tensor
 
 _DTYPES: dict[str, DType] = {
@@ -26,7 +25,6 @@ _DTYPES: dict[str, DType] = {
     "BOOL": np.dtype(np.bool_),
 }
 _LENGTH_BYTES = 8
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def map_weights(folder: Path) -> tuple[dict[str, Tensor], str]:
@@ -53,31 +51,16 @@ def map_weights(folder: Path) -> tuple[dict[str, Tensor], str]:
 
 
 def _map_file(path: Path) -> tuple[dict[str, Tensor], str]:
+    memory, fingerprint = map_file(path)
     try:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(
-                    f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
-                )
-            status = os.fstat(file.fileno())
-            # The library checks the header against the file's size, but its own tensors are copies.
-            with safe_open(path, framework="numpy"):
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except FileNotFoundError as error:
-        raise CheckpointError(f"{path} is missing, so the checkpoint is incomplete.") from error
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except SafetensorError as error:
-        # In the hub's cache the path is a link, and deleting only that would bring the file back.
-        target = path.resolve() if path.is_symlink() else "it"
-        raise CheckpointError(
-            f"{path} is incomplete or damaged ({error}). Delete {target} and download it again."
-        ) from error
-    identity = (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return _tensors_in(memory, path), xxhash.xxh3_128_hexdigest(ascii(identity).encode())
+        # The library checks the header against the file's size, but its own tensors are copies.
+        with safe_open(path, framework="numpy"):
+            return _tensors_in(memory, path), fingerprint
+    except (SafetensorError, OSError) as error:
+        raise damaged(path, error) from error
 
 
-def _tensors_in(memory: mmap.mmap, path: Path) -> dict[str, Tensor]:
+def _tensors_in(memory: Memory, path: Path) -> dict[str, Tensor]:
     header_end = _LENGTH_BYTES + int.from_bytes(memory[:_LENGTH_BYTES], "little")
     header = json.loads(memory[_LENGTH_BYTES:header_end])
     header.pop("__metadata__", None)

@@ -47,7 +47,7 @@ def register_model(model_type: str, family: Callable[[Config], Family]) -> None:
 def family_for(fields: Mapping[str, Any]) -> Family:
     """The model that a config.json describes. Raises unless all of it is implemented."""
     load_plugins()
-    config = Config(fields)
+    config = Config(fields, _source_of(fields))
     if "model_type" not in config.fields:
         raise CheckpointError("config.json lacks model_type, so the architecture is unknown.")
     config.only("model_type", *_FAMILIES)
@@ -61,12 +61,18 @@ def family_for(fields: Mapping[str, Any]) -> Family:
 
 def build_decoder(fields: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Decoder:
     """The graph of a checkpoint, whose tensors must be just those that its config calls for."""
-    decoder = family_for(fields).build(DecoderBuilder(shapes))
+    source = _source_of(fields)
+    decoder = family_for(fields).build(DecoderBuilder(shapes, source))
     for name, shape in shapes.items():
         if name not in decoder.weights and not name.endswith(_DERIVED):
-            raise CheckpointError(f"The weights hold {name}, for which the config has no use.")
+            raise CheckpointError(f"The weights hold {name}, for which {source} has no use.")
         if shape != (wanted := decoder.weights.get(name, shape)):
             raise CheckpointError(
-                f"{name} has shape {list(shape)}, but the config calls for {list(wanted)}."
+                f"{name} has shape {list(shape)}, but {source} calls for {list(wanted)}."
             )
     return decoder
+
+
+def _source_of(fields: Mapping[str, Any]) -> str:
+    """The file to blame in messages."""
+    return str(fields.get("gguf_file") or "config.json")

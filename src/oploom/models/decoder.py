@@ -64,10 +64,11 @@ class Activation:
 
 
 class DecoderBuilder:
-    """`stored` names the tensors that the checkpoint has."""
+    """`stored` names the tensors that the checkpoint has, and `source` the file of its config."""
 
-    def __init__(self, stored: Collection[str]) -> None:
+    def __init__(self, stored: Collection[str], source: str = "config.json") -> None:
         self.stored = stored
+        self._source = source
         self._weights: dict[str, tuple[int, ...]] = {}
         self._tables: dict[str, np.ndarray[Any, Any]] = {}
         self._caches: dict[str, Cache] = {}
@@ -88,7 +89,7 @@ class DecoderBuilder:
 
     def weight(self, scope: Scope, *shape: int) -> str:
         if scope.name not in self.stored:
-            raise CheckpointError(f"The weights lack {scope.name}, which the config calls for.")
+            raise CheckpointError(f"The weights lack {scope.name}, which {self._source} calls for.")
         self._weights[scope.name] = shape
         return scope.name
 

@@ -20,6 +20,8 @@ class Rotation:
 
 Frequencies = np.ndarray[tuple[int, ...], np.dtype[np.float32]]
 
+_DIVISORS = "frequency_divisors"
+
 
 def read_rotation(config: Config, head_size: int, context: int) -> Rotation:
     """From `rope_parameters`, or from the older `rope_theta` and `rope_scaling`."""
@@ -39,7 +41,7 @@ def read_rotation(config: Config, head_size: int, context: int) -> Rotation:
     rope.only("rope_type", *_SCALINGS)
     rope.only("partial_rotary_factor", 1)
     scaling, own_fields = _SCALINGS[rope.fields["rope_type"]]
-    for name in rope.fields.keys() - {"type", "rope_type", *inherited, *own_fields}:
+    for name in rope.fields.keys() - {"type", "rope_type", _DIVISORS, *inherited, *own_fields}:
         rope.only(name)
     for name, value in parameters.items():
         if value != "default" and name != "type" and rope.fields.get(name) != value:
@@ -51,7 +53,16 @@ def read_rotation(config: Config, head_size: int, context: int) -> Rotation:
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, scale = scaling(rope, np.reciprocal(periods), context)
-    return Rotation(tuple(frequencies.tolist()), scale)
+    return Rotation(tuple(_divided(rope, frequencies).tolist()), scale)
+
+
+def _divided(rope: Config, frequencies: Frequencies) -> Frequencies:
+    """GGUF holds llama3's scaling as its outcome: a divisor for each pair."""
+    divisors = rope.fields.get(_DIVISORS, [1] * len(frequencies))
+    if not isinstance(divisors, list) or len(divisors) != len(frequencies):
+        raise rope.invalid(_DIVISORS, f"a list of {len(frequencies)} numbers")
+    checked = [Config({_DIVISORS: each}, rope.where).number(_DIVISORS) for each in divisors]
+    return np.asarray(frequencies / np.array(checked), np.float32)
 
 
 def _unscaled(rope: Config, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:

@@ -1,0 +1,1 @@
+"""GGUF files, told in the terms of a transformers checkpoint."""
