@@ -88,14 +88,16 @@ def _apply_prefix_space_rule(backend: tokenizers.Tokenizer, config: dict[str, An
     if not is_llama or not getattr(backend.model, "byte_fallback", False):
         return
     scheme = "always" if config.get("legacy") else "first"
-    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if config.get("add_prefix_space") is False:
         scheme = "never"
-    else:
-        decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer = normalizers.Sequence([])
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    backend.decoder = decoders.Sequence(decoding)
+    backend.decoder = sentencepiece_decoder(strips_space=scheme != "never")
+
+
+def sentencepiece_decoder(*, strips_space: bool) -> decoders.Decoder:
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if strips_space else steps)
 
 
 def _add_configured_tokens(

@@ -42,6 +42,13 @@ class Tokenizer:
     def from_folder(cls, folder: str | os.PathLike[str]) -> Tokenizer:
         return cls(read_tokenizer_files(Path(folder)))
 
+    @classmethod
+    def from_gguf(cls, metadata: Mapping[str, Any], name: str) -> Tokenizer:
+        """The tokenizer that a GGUF file's metadata describes. Errors call the file `name`."""
+        from oploom.text.gguf import read_gguf_tokenizer
+
+        return cls(read_gguf_tokenizer(metadata, name))
+
     def to_json(self) -> str:
         """The tokenizer as it is used, in the format of tokenizer.json."""
         return str(self._backend.to_str())
