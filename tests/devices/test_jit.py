@@ -15,8 +15,10 @@ from oploom import ops
 from oploom.devices.cpu import CpuDevice
 from oploom.devices.cpu.jit import loader, maths
 from oploom.devices.cpu.kernel import Kernel, emitter
-from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, Strip, choose_products
+from oploom.devices.cpu.kernels.linear_layout import Columns
 from oploom.devices.cpu.kernels.matmul import PackedMatmul
+from oploom.devices.cpu.lowering import Settings
+from oploom.devices.cpu.lowering.linear import choose_strip
 from oploom.devices.cpu.targets import TARGETS
 from oploom.errors import DeviceError
 from oploom.tensor import BFLOAT16, FLOAT32, UINT8, TensorType
@@ -76,8 +78,9 @@ def test_exp2_cos_and_sin_have_float32_precision(target):
 
 
 def inner_loops(target, quantized, instruction):
-    depth = Depth(choose_products(target, quantized, BFLOAT16), 2048)
-    strip = Strip(depth, biased=False)
+    settings = Settings(target, "int8" if quantized else "none")
+    strip = choose_strip(settings, TensorType((2048, 2048), BFLOAT16), None, biased=False)
+    depth = strip.depth
     kernel = PackedMatmul(strip, Columns((2048,), gated=False), residual=False)
     signature = (
         (UINT8, depth.activations_type(1).shape[1:]),

@@ -9,7 +9,7 @@ from support.targets import ALL_TARGETS, every_target
 import oploom
 from oploom import Dim, GraphBuilder, ops
 from oploom.devices.cpu import CpuDevice
-from oploom.devices.cpu.kernels.rotation import ROTATION_UNIT
+from oploom.tensor.encodings import ROTATION_UNIT
 
 ROWS = {"x": Dim("rows", 200)}
 

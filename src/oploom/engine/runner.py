@@ -18,7 +18,7 @@ from oploom.host import disk_cache
 from oploom.models import build_decoder
 from oploom.models.decoder import Decoder
 from oploom.ops import PAGE_TOKENS, Linear, Operator, PagedAttention
-from oploom.runtime import Device, Plan
+from oploom.runtime import Device, Executor, Plan
 from oploom.tensor import FLOATS, Array, TensorType
 
 CLOSED = "The model is closed. Load it again to use it."
@@ -45,9 +45,7 @@ class Runner:
         first = executor.devices[0]
         self.device_name = ", ".join(each.name for each in executor.mapped) or first.name
         self.threads = max(each.threads for each in executor.devices)
-        choices = (each.quants[0] for each in executor.mapped or [first])
-        smallest = next((each for each in choices if each != "none"), "none")
-        self.quant = smallest if quant == "auto" else quant
+        self.quant = _default_quant(executor, checkpoint) if quant == "auto" else quant
         executor.offering(self.quant)
 
         decoder = _decoder_of(checkpoint)
@@ -60,13 +58,18 @@ class Runner:
             order = executor.for_layer(layer, decoder.layers)
             return next((each for each in order if each.implementation(op)), first)
 
-        placed = [
-            (device_of(Linear(), call.layer), weights[call.inputs[1]].type) for call in linears
+        # An error in the head reaches the logits undiluted.
+        quant_of = {call.inputs[1]: "int8" for call in linears[-1:] if self.quant == "int4"}
+        placed = [(device_of(Linear(), call.layer), call.inputs[1]) for call in linears]
+        sizes = [
+            (each, each.weight_bytes(weights[name], quant_of.get(name, self.quant)))
+            for each, name in placed
         ]
-        sizes = [(each, each.weight_bytes(weight, self.quant)) for each, weight in placed]
         self.weight_bytes = sum(size for _, size in sizes)
         # The head is the last, and a prompt passes only one row through it.
-        self.linear_ops_per_token = 2 * sum(math.prod(weight.shape) for _, weight in placed[:-1])
+        self.linear_ops_per_token = 2 * sum(
+            math.prod(weights[name].shape) for _, name in placed[:-1]
+        )
 
         holders = {name: device_of(PagedAttention(), c.layer) for name, c in decoder.caches.items()}
 
@@ -103,6 +106,7 @@ class Runner:
             executor,
             constants=weights | decoder.tables | caches,
             quant=self.quant,
+            quant_of=quant_of,
             dims=self._batch.dims,
             store=store,
         )
@@ -158,6 +162,13 @@ class Runner:
 
 def _refuse(*lengths: int) -> None:
     raise RequestError(CLOSED)
+
+
+def _default_quant(executor: Executor, checkpoint: Checkpoint) -> str:
+    devices = executor.mapped or executor.devices[:1]
+    if checkpoint.as_stored:
+        return "stored" if any("stored" in each.quants for each in devices) else "none"
+    return next((each.quants[0] for each in devices if each.quants[0] != "none"), "none")
 
 
 def _decoder_of(checkpoint: Checkpoint) -> Decoder:

@@ -187,10 +187,13 @@ def _are_siblings(first: Node, second: Node) -> bool:
     if not _is_plain(first) or first.op != second.op or first.inputs[0] is not second.inputs[0]:
         return False
     # Weights that share a kernel are packed together, at one time and in one format.
-    return all(
-        a.type.dtype == b.type.dtype and a.is_constant == b.is_constant
-        for a, b in zip(first.inputs[1:], second.inputs[1:], strict=True)
-    )
+    return [*map(_form, first.inputs[1:])] == [*map(_form, second.inputs[1:])]
+
+
+def _form(weight: Value) -> tuple[object, ...]:
+    decoder = weight.decoded_by
+    channels = [each.data and each.data.data_ptr for each in decoder.inputs[1:]] if decoder else []
+    return weight.type.dtype, weight.is_constant, decoder and decoder.op, *channels
 
 
 def _side_by_side(parts: list[Node]) -> tuple[FusedLinear, list[Value]]:

@@ -25,8 +25,8 @@ class Value:
     home: Allocator | None = None
     is_derived_constant: bool = False
     is_pinned: bool = False
-    converted_by: Node | None = None
-    """The node that makes it of a stored weight. A kernel may read that node's inputs instead."""
+    decoded_by: Node | None = None
+    """The node that makes it of quantized blocks, whose inputs a kernel may read instead."""
 
     @property
     def is_constant(self) -> bool:

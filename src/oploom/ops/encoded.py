@@ -78,16 +78,14 @@ def decode_rows(encoding: Encoding, data: Array) -> Array:
     whole = np.pad(data, [(0, 0), (0, -data.shape[1] % encoding.block_bytes)])
     blocks = whole.reshape(-1, encoding.block_bytes)
 
-    def factors(offset: int, multipliers: Numbers | None) -> Array:
+    def of_groups(offset: int, multipliers: Numbers | None) -> Array:
         base = blocks[:, offset : offset + 2].view(encoding.scale_dtype).astype(FLOAT32)
         return (base * _read(multipliers, blocks) if multipliers else base)[..., None]
 
     codes = _read(encoding.codes, blocks).reshape(len(blocks), -1, encoding.group)
-    values = np.array(encoding.table, FLOAT32)[codes] if encoding.table else codes
-    values = values * factors(encoding.scale, encoding.multipliers)
-    if encoding.minimum is not None:
-        values += factors(encoding.minimum, encoding.minimum_multipliers)
-    return values.reshape(len(data), -1)
+    scales, *minima = (of_groups(*factor) for factor in encoding.factors)
+    values: Array = (np.array(encoding.table, FLOAT32)[codes] if encoding.table else codes) * scales
+    return sum(minima, values).reshape(len(data), -1)
 
 
 def encode_rows(encoding: Encoding, codes: Array, multipliers: Array, scales: Array) -> Array:

@@ -7,6 +7,7 @@ size 2 or 4 these are Hadamard's. Stored models depend on it, so it must never c
 
 import hashlib
 import math
+from functools import reduce
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _RADICES = (4, 2, 3, 5, 7)
 
 def signs(padded: int) -> Array:
     bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"signs").digest(padded // 8), np.uint8))
-    return 1 - 2 * bits.astype(FLOAT32)
+    return np.array([1, -1], FLOAT32)[bits]
 
 
 def radices(padded: int) -> list[int]:
@@ -33,8 +34,6 @@ def radices(padded: int) -> list[int]:
 
 
 def hartley(size: int) -> Array:
-    if size == 4:
-        return np.kron(hartley(2), hartley(2))
     angles = math.tau / size * np.outer(range(size), range(size))
     return np.cos(angles) + np.sin(angles)
 
@@ -52,8 +51,8 @@ def unrotate(rows: Array, width: int) -> Array:
 
 def _mix(rows: Array) -> Array:
     """It is its own inverse."""
-    inner = np.kron(np.kron(hartley(4), hartley(4)), hartley(4))
-    outer = np.ones((1, 1))
+    inner = reduce(np.kron, [hartley(4), *[hartley(2)] * 4])
+    outer: Array = np.ones((1, 1))
     for radix in radices(rows.shape[1]):
         outer = np.kron(hartley(radix), outer)
     outer /= math.sqrt(len(inner) * len(outer))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from oploom.ops.base import Operator, wide
-from oploom.tensor import FLOAT32, FLOATS, INTEGERS, Array, Size, TensorType
+from oploom.tensor import FLOAT32, FLOATS, INTEGERS, UINT8, Array, Size, TensorType
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,8 @@ class GatherRows(Operator):
     """x[rows]."""
 
     def infer_shape(self, x: TensorType, rows: TensorType) -> TensorType:
-        self.require(x.dtype in FLOATS + INTEGERS, f"floats, int32 or int64, got {x}")
+        kinds = (*FLOATS, *INTEGERS, UINT8)
+        self.require(x.dtype in kinds, f"floats, uint8, int32 or int64, got {x}")
         self.require(x.shape, f"a tensor with rows, got {x}")
         self.require_indices(1, rows=rows)
         return x.with_shape(rows.shape[0], *x.shape[1:])

@@ -57,7 +57,7 @@ def declare(name: str, key: Any, values: list[Value], nodes: list[Node]) -> Argu
     if isinstance(first, Operator):
         parts: Any = declare(name, rest[0], values, nodes)
         nodes.append(node := Node.infer(name, first, parts))
-        node.outputs[0].converted_by = node
+        node.outputs[0].decoded_by = node if isinstance(first, DecodeBlocks) else None
         return node.outputs[0]
     if isinstance(first, TensorType):
         values.append(Value(name, first, home=rest[0], is_pinned=rest[1]))

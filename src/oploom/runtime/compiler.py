@@ -1,11 +1,11 @@
 """The passes that take a program to kernels on devices, in order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from oploom.graph import Node, Program, Uses, Value
 from oploom.graph.fusion import fuse
-from oploom.graph.pruning import drop_unused, gather_early
+from oploom.graph.pruning import decode_late, drop_unused, gather_early
 from oploom.ops.movement import Copy, Overwrite
 from oploom.runtime.device import Device
 from oploom.runtime.guards import CheckIndices, guard_indices
@@ -33,7 +33,10 @@ class Lowered:
     """Constants in a device's memory, each with the one that it copies."""
 
 
-def lower(program: Program, placer: Placer, quant: str, fusion: bool) -> Lowered:
+def lower(
+    program: Program, placer: Placer, quant: str, fusion: bool, quant_of: Mapping[str, str]
+) -> Lowered:
+    """`quant_of` overrides `quant` for the nodes that read the values that it names."""
     written = list(program.nodes)
     layers = 1 + max((node.layer or 0 for node in written), default=0)
 
@@ -58,6 +61,7 @@ def lower(program: Program, placer: Placer, quant: str, fusion: bool) -> Lowered
             placer.first_to_accept([p], layers) is device for p in parts
         )
 
+    decode_late(program)
     drop_unused(program)
     if fusion:
         fuse(program, is_runnable)
@@ -71,7 +75,8 @@ def lower(program: Program, placer: Placer, quant: str, fusion: bool) -> Lowered
 
     origins: dict[Node, Node] = {}
     for node, device in fused.items():
-        kernels = device.lower(node, quant if quant in device.quants else "none")
+        wanted = next((quant_of[v.name] for v in node.inputs if v.name in quant_of), quant)
+        kernels = device.lower(node, wanted if wanted in device.quants else "none")
         if len(kernels) > 1:  # They may depend on each other.
             kernels = [replace(k, batch=None) if k.batch is node.batch else k for k in kernels]
         origins |= dict.fromkeys(kernels, node)

@@ -15,7 +15,7 @@ from oploom.host.memory import reserve
 from oploom.ops import Operator
 from oploom.ops.paged import plain_cache_type
 from oploom.runtime.context import KernelContext
-from oploom.tensor import Array, Tensor, TensorType, address_of
+from oploom.tensor import Array, Tensor, TensorType, Weight, address_of
 
 Segment: TypeAlias = Callable[[list[float] | None], None]
 """Runs some kernels. Given a list, it adds the seconds that each took."""
@@ -89,9 +89,9 @@ class Device:
 
         return run_all
 
-    def weight_bytes(self, weight: TensorType, quant: str) -> int:
+    def weight_bytes(self, weight: Weight, quant: str) -> int:
         """The memory that a Linear's weight takes here."""
-        return weight.nbytes
+        return weight.type.nbytes
 
     def cache_type(self, pages: int, kv_heads: int, head_size: int) -> TensorType:
         """The cache that its paged operators use."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from oploom.errors import GraphError
@@ -37,7 +38,8 @@ class Plan:
 
     It is specialised to the types of its inputs when it first sees them. `dims` names inputs whose
     leading axis varies up to a limit: one specialisation serves all their lengths. One whose
-    workspace has more bytes than `largest_kept` lasts only for its call.
+    workspace has more bytes than `largest_kept` lasts only for its call. `quant_of` gives some
+    constants another format than `quant`.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Plan:
         *,
         constants: Mapping[str, Any] | None = None,
         quant: str = "none",
+        quant_of: Mapping[str, str] | None = None,
         dims: Mapping[str, Dim] | None = None,
         fusion: bool = True,
         store: Store | None = None,
@@ -55,14 +58,14 @@ class Plan:
         self.operation = as_operation(operation)
         if quant != "none":
             placer.offering(quant)
-        self._placer = placer
         self._constants: dict[str, tuple[Hashable, list[Tensor]]] = {}
         for name, data in (constants or {}).items():
             tensors: list[Tensor] = []
             self._constants[name] = collect(data, tensors), tensors
-        self._quant = quant
+        self._lower = partial(
+            lower, placer=placer, quant=quant, fusion=fusion, quant_of=quant_of or {}
+        )
         self._dims = dict(dims or {})
-        self._fusion = fusion
         self._largest_kept = largest_kept
         self._store = store
         self._in_memory = remembering()
@@ -109,7 +112,7 @@ class Plan:
 
     def workspace_size(self, *inputs: Any) -> int:
         """The bytes that the intermediates take for inputs like these. Nothing runs."""
-        program = lower(self.program(*inputs), self._placer, self._quant, self._fusion).program
+        program = self._lower(self.program(*inputs)).program
         homes = {value.storage.home for node in program.nodes for value in node.outputs}
         return sum(plan_workspace(program, home).size for home in homes)
 
@@ -140,7 +143,7 @@ class Plan:
         with self._lock:
             if (ready := self._specialized.get(signature)) is None:
                 program, outputs = self._flatten(signature)
-                lowered = lower(program, self._placer, self._quant, self._fusion)
+                lowered = self._lower(program)
                 store = self._store if is_described_whole(lowered) else None
                 compute_constants(lowered, store or self._in_memory, self._uploaded)
                 lengths = [len(out) if isinstance(out, list) else None for out in outputs]

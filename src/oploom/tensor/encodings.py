@@ -71,6 +71,12 @@ class Encoding:
     def group(self) -> int:
         return self.block // len(self.multipliers) if self.multipliers else self.block
 
+    @property
+    def factors(self) -> list[tuple[int, Numbers | None]]:
+        """The offset and the multipliers of the scale, and of any minimum."""
+        both = (self.scale, self.multipliers), (self.minimum, self.minimum_multipliers)
+        return [(offset, multipliers) for offset, multipliers in both if offset is not None]
+
     def padded(self, width: int) -> int:
         return width + -width % ROTATION_UNIT * self.is_rotated
 

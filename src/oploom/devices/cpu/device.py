@@ -10,8 +10,9 @@ from oploom.devices.cpu.jit.loader import source_digest
 from oploom.devices.cpu.jit.maths import round_up
 from oploom.devices.cpu.kernel import Kernel, compile_kernel, signature_of
 from oploom.devices.cpu.kernels.kv_pages import PageFormat
-from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, Strip, choose_products
+from oploom.devices.cpu.kernels.linear_layout import Columns
 from oploom.devices.cpu.lowering import LOWERINGS, Lowering, Settings
+from oploom.devices.cpu.lowering.linear import choose_strip
 from oploom.devices.cpu.pool import pool_of
 from oploom.devices.cpu.targets import Target, choose_target
 from oploom.errors import DeviceError, TensorError
@@ -22,7 +23,7 @@ from oploom.runtime import Device, Implementation, KernelContext, Segment
 from oploom.runtime.context import leading_size
 from oploom.runtime.device import PythonKernel
 from oploom.runtime.numpy_device import run_numpy
-from oploom.tensor import INT64, TensorType
+from oploom.tensor import INT64, Encoded, TensorType, Weight
 
 MAX_THREADS = 1024
 _PAGE_BYTES = 4096
@@ -34,7 +35,7 @@ class CpuDevice(Device):
 
     type = "cpu"
     operators: Mapping[str, Implementation | PythonKernel] = LOWERINGS
-    quants = ("int8", "none")
+    quants = ("int8", "int4", "stored", "none")
 
     def __init__(self, threads: int | None = None, target: str | Target | None = None) -> None:
         self.threads = default_threads() if threads is None else threads
@@ -73,10 +74,10 @@ class CpuDevice(Device):
 
         return parts[0] if len(parts) == 1 else run_all
 
-    def weight_bytes(self, weight: TensorType, quant: str) -> int:
-        outputs, width = weight.shape
-        depth = Depth(choose_products(self.target, quant == "int8", weight.dtype), width)
-        return Strip(depth, False).weights_type(Columns((outputs,), gated=False).panels).nbytes
+    def weight_bytes(self, weight: Weight, quant: str) -> int:
+        encoding = weight.encoding if isinstance(weight, Encoded) else None
+        strip = choose_strip(Settings(self.target, quant), weight.type, encoding, biased=False)
+        return strip.weights_type(Columns(weight.shape[:1], gated=False).panels).nbytes
 
     def cache_type(self, pages: int, kv_heads: int, head_size: int) -> TensorType:
         return PageFormat(head_size).cache_type(pages, kv_heads)

@@ -12,12 +12,11 @@ from oploom.devices.cpu.jit.flow import loop
 from oploom.devices.cpu.jit.memory import Scratch, Var
 from oploom.devices.cpu.jit.values import I32, LANES, Index, Value, constant, traced
 from oploom.devices.cpu.kernel import STREAMS, Kernel, Operand
-from oploom.devices.cpu.kernels.linear_layout import choose_products
-from oploom.devices.cpu.kernels.tiles import Matrix, Products, Tile
+from oploom.devices.cpu.kernels.tiles import Matrix, Products, Tile, int8_products
 from oploom.devices.cpu.targets import Target
 from oploom.host.resources import available_memory
 from oploom.runtime import Executor, Plan
-from oploom.tensor import FLOAT32, TensorType
+from oploom.tensor import TensorType
 
 _READ_BYTES = 1 << 30
 _TASK_BYTES = 1 << 20
@@ -97,6 +96,6 @@ class _Multiply(_Probe):
         out.row(index).store(0, sum(others, first))
 
     def _shape(self, target: Target) -> tuple[Products, int, int]:
-        products = choose_products(target, quantized=True, stored=FLOAT32)
+        products = int8_products(target)
         rows = products.height(target)
         return products, rows, products.width(target, rows)

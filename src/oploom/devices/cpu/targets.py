@@ -1,6 +1,7 @@
 """The instruction sets that kernels are compiled for. Only this file names their instructions."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -22,6 +23,7 @@ from oploom.devices.cpu.jit.values import (
     intrinsic,
     ir_type,
     join,
+    select,
     shuffle,
 )
 from oploom.errors import DeviceError
@@ -105,6 +107,20 @@ class Target:
             return self._by_register(name, signed.view(I16), unsigned.view(U8), signed.view(I8))
         products = unsigned.view(U8).to(I16) * signed.view(I8).to(I16)
         return products[0::2] + products[1::2]
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """The bytes of a table of 16, at 64 indices."""
+        entries = constant([entry % 256 for entry in table] * 4, U8)
+        if "avx2" in self.features:
+            name = "avx512.pshuf.b.512" if self.register_bits == 512 else "avx2.pshuf.b"
+            return self._by_register(f"llvm.x86.{name}", indices, entries, indices)
+        if self.architecture == "aarch64":
+            return self._by_register("llvm.aarch64.neon.tbl1.v16i8", indices, entries, indices)
+        found = [entries[index] for index in range(len(table))]
+        for bit in (1, 2, 4, 8):
+            pairs = zip(found[::2], found[1::2], strict=True)
+            found = [select((indices & bit).eq(0), low, high) for low, high in pairs]
+        return found[0]
 
     def settle(self, x: Value) -> Value:
         """The same value, computed by now. It keeps LLVM from regrouping sums until they spill."""

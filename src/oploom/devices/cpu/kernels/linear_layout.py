@@ -19,7 +19,7 @@ from oploom.devices.cpu.jit.maths import ceil_div, round_up
 from oploom.devices.cpu.jit.memory import CACHE_LINE, Pointer
 from oploom.devices.cpu.jit.values import F32, I32, LANES, U8, Index, Value, minimum
 from oploom.devices.cpu.kernel import Operand
-from oploom.devices.cpu.kernels.rotation import ROTATION_UNIT
+from oploom.devices.cpu.kernels.groups import Groups
 from oploom.devices.cpu.kernels.tiles import (
     MAX_STRIPS,
     PANEL,
@@ -30,22 +30,15 @@ from oploom.devices.cpu.kernels.tiles import (
     Matrix,
     Products,
 )
-from oploom.devices.cpu.targets import Target
-from oploom.tensor import BFLOAT16, DType, TensorType
+from oploom.tensor import BFLOAT16, TensorType
+from oploom.tensor.encodings import ROTATION_UNIT
 
 BLOCK_ROWS = 48
+GROUPS_SPAN = 256
 
 _TRAILER_BYTES = 8
 # Short spans win back the precision that the bounds of BytePairs cost.
 _LONGEST_SPAN = {BytePairs: 4 * BytePairs.PLANE_BYTES, Bytes: 1024, Bfloat16Pairs: 512, Floats: 256}
-
-
-def choose_products(target: Target, quantized: bool, stored: DType) -> Products:
-    if quantized:
-        if target.signed_bytes:
-            return Bytes(offset=0)
-        return BytePairs() if target.byte_pairs else Bytes()
-    return Bfloat16Pairs() if stored == BFLOAT16 and target.bfloat16_pairs else Floats(stored)
 
 
 @dataclass(frozen=True)
@@ -57,11 +50,15 @@ class Depth:
 
     @property
     def padded(self) -> int:
+        if isinstance(self.products, Groups):
+            return self.products.encoding.padded(self.width)
         return round_up(self.width, ROTATION_UNIT)
 
     @property
     def span(self) -> int:
         """The length of every span but the last, which may be shorter."""
+        if isinstance(self.products, Groups):
+            return GROUPS_SPAN
         count = ceil_div(self.padded, _LONGEST_SPAN[type(self.products)])
         return round_up(ceil_div(self.padded, count), ROTATION_UNIT)
 
@@ -158,3 +155,10 @@ class Columns:
     @property
     def panels(self) -> int:
         return self.outputs[-1][1].stop
+
+    def source_row(self, part: int, panel: Value, column: Value) -> tuple[Value, Value]:
+        """Which row of a part's weights a column holds, and whether it holds one of that part."""
+        width, panels = self.outputs[0 if self.gated else part]
+        row = (panel - panels.start) * self.per_panel + column % self.per_panel
+        is_mine = (row >= 0) & (row < width)
+        return row, is_mine & (column // self.per_panel).eq(part if self.gated else 0)

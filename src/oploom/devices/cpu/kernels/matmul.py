@@ -39,7 +39,9 @@ class PackedMatmul(Kernel):
         rows = minimum(all_rows - block * BLOCK_ROWS, BLOCK_ROWS)
         strips = self.strip.of_panel(weights, panel)
         totals = scratch.take(F32, BLOCK_ROWS * PANEL)
-        self._multiply(target, activations.row(block), rows, strips, totals)
+        with loop(0, rows * PANEL, LANES) as at:
+            totals.store(at, constant(0, F32, LANES))
+        self._multiply(target, scratch, activations.row(block), rows, strips, totals)
 
         step = self.columns.per_panel
         for out, (width, panels) in zip(rest, self.columns.outputs, strict=True):
@@ -60,11 +62,15 @@ class PackedMatmul(Kernel):
         return last_output.size // self.columns.widths[-1]
 
     def _multiply(
-        self, target: Target, block: Pointer, rows: Value, strips: Matrix, totals: Pointer
+        self,
+        target: Target,
+        scratch: Scratch,
+        block: Pointer,
+        rows: Value,
+        strips: Matrix,
+        totals: Pointer,
     ) -> None:
         strip, depth, products = self.strip, self.strip.depth, self.strip.depth.products
-        with loop(0, rows * PANEL, LANES) as at:
-            totals.store(at, constant(0, F32, LANES))
         for span, length in depth.spans():
             records, elements = depth.records(block, span), strip.elements(strips, span)
 

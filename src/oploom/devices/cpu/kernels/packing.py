@@ -7,6 +7,7 @@ from oploom.devices.cpu.jit.maths import round_up, sqrt
 from oploom.devices.cpu.jit.memory import Pointer, Scratch, Var
 from oploom.devices.cpu.jit.values import F32, I16, I32, LANES, U8, Index, Value, constant, select
 from oploom.devices.cpu.kernel import Kernel, Operand, Shares
+from oploom.devices.cpu.kernels.groups import Groups
 from oploom.devices.cpu.kernels.linear_layout import BLOCK_ROWS, Columns, Depth, Strip
 from oploom.devices.cpu.kernels.norms import rms_normalize
 from oploom.devices.cpu.kernels.quantize import quantize_activations, quantize_weights
@@ -14,6 +15,33 @@ from oploom.devices.cpu.kernels.rotation import rotate, rotation_gain
 from oploom.devices.cpu.kernels.tiles import PANEL, Bfloat16Pairs, BytePairs, Bytes
 from oploom.devices.cpu.targets import Target
 from oploom.tensor import BFLOAT16, TensorType
+from oploom.tensor.encodings import ROTATION_UNIT
+
+
+class WeightRows:
+    """A padded float32 `row` in scratch, for one row of weights after another.
+
+    With a norm's weight, they take on the factor that SignedRoot leaves out of it.
+    """
+
+    def __init__(self, scratch: Scratch, width: int, norm: Operand | None = None) -> None:
+        self._width, self.padded = width, round_up(width, ROTATION_UNIT)
+        self.row = scratch.take(F32, self.padded)
+        self._roots = norm and scratch.take(F32, self.padded)
+        if norm and self._roots:
+            for at, count in vectors(width):
+                self._roots.store(at, sqrt(abs(norm.data.load(at, count))))
+
+    def clear(self) -> None:
+        _zero(self.row, 0, self.padded)
+
+    def load(self, source: Pointer) -> None:
+        copy_elements(source, self._width, self.row)
+
+    def rotate(self) -> None:
+        if self._roots:
+            _multiply(self.row, self._roots, self._width)
+        rotate(self.row, self.padded)
 
 
 @dataclass(frozen=True)
@@ -23,7 +51,6 @@ class PackWeights(Kernel):
     strip: Strip
     columns: Columns
     takes_root: bool
-    """Whether to take on the factor that SignedRoot leaves out of the norm's weight."""
 
     def infer_shape(self, *inputs: TensorType) -> TensorType:
         return self.strip.weights_type(self.columns.panels)
@@ -35,45 +62,30 @@ class PackWeights(Kernel):
         *inputs, packed = operands
         strip, depth, parts = self.strip, self.strip.depth, len(self.columns.widths)
         strips = strip.of_panel(packed, index)
-        row = scratch.take(F32, depth.padded)
+        rows = WeightRows(scratch, depth.width, inputs[-1] if self.takes_root else None)
         codes = scratch.take(U8, depth.products.row_bytes(depth.span)).view(depth.products.element)
-        if self.takes_root:
-            roots = scratch.take(F32, depth.padded)
-            for at, count in vectors(depth.width):
-                roots.store(at, sqrt(abs(inputs[-1].data.load(at, count))))
         with loop(PANEL) as column:
             number, lane = column // LANES, column % LANES
-            _zero(row, 0, depth.padded)
+            rows.clear()
             bias = Var(0.0)
             for part in range(parts):
-                source, is_mine = self._source_row(part, index, column)
+                source, is_mine = self.columns.source_row(part, index, column)
                 with when(is_mine):
-                    copy_elements(inputs[part].row(source), depth.width, row)
+                    rows.load(inputs[part].row(source))
                     if strip.biased:
                         bias.value = inputs[parts + part].data[source]
             if strip.biased:
                 strip.biases(strips[number])[lane] = bias.value
-            if self.takes_root:
-                for at, _ in vectors(depth.width):
-                    row.store(at, row.load(at) * roots.load(at))
             if isinstance(depth.products, Bytes):
-                rotate(row, depth.padded)
+                rows.rotate()
             for span, length in depth.spans():
-                values = row + span * depth.span
+                values = rows.row + span * depth.span
                 if isinstance(depth.products, Bytes):
                     scale = quantize_weights(depth.products, values, length, codes)
                     strip.scales(strips[number], span)[lane] = scale
                 else:
                     _convert(values, length, codes)
                 self._scatter(codes, length, strip.elements(strips, span)[number], lane)
-
-    def _source_row(self, part: int, panel: Value, column: Value) -> tuple[Value, Value]:
-        """Which row of a part's weights a column holds, and whether it holds one of that part."""
-        columns = self.columns
-        width, panels = columns.outputs[0 if columns.gated else part]
-        row = (panel - panels.start) * columns.per_panel + column % columns.per_panel
-        is_mine = (row >= 0) & (row < width)
-        return row, is_mine & (column // columns.per_panel).eq(part if columns.gated else 0)
 
     def _scatter(self, codes: Pointer, length: Index, strip: Pointer, lane: Value) -> None:
         products = self.strip.depth.products
@@ -108,7 +120,7 @@ class SignedRoot(Kernel):
 
 @dataclass(frozen=True)
 class PackActivations(Kernel):
-    """Inputs: x, and the weight of an RMSNorm if `norm_eps` is set."""
+    """Inputs: x, the weight of an RMSNorm if `norm_eps` is set, and any factors for channels."""
 
     depth: Depth
     norm_eps: float | None
@@ -121,8 +133,8 @@ class PackActivations(Kernel):
         return self._shares(operands[0]).task_count
 
     def task(self, index: Value, scratch: Scratch, target: Target, *operands: Operand) -> None:
-        x, *norm, packed = operands
-        depth, products = self.depth, self.depth.products
+        x, *factors, packed = operands
+        depth = self.depth
         row = scratch.take(F32, depth.padded)
         with self._shares(x).each(index) as number:
             source = x.data + number * depth.width
@@ -130,16 +142,27 @@ class PackActivations(Kernel):
             if self.norm_eps is None:
                 copy_elements(source, depth.width, row)
             else:
-                rms_normalize(source, norm[0].data, depth.width, self.norm_eps, row)
-            if isinstance(products, Bytes):
+                rms_normalize(source, factors.pop(0).data, depth.width, self.norm_eps, row)
+            for channels in factors:
+                _multiply(row, channels.data, depth.width)
+            if self._is_rotated:
                 rotate(row, depth.padded)
             for span, length in depth.spans():
                 record = depth.records(packed.row(number // BLOCK_ROWS), span)[number % BLOCK_ROWS]
                 self._encode(row + span * depth.span, length, record)
 
+    @property
+    def _is_rotated(self) -> bool:
+        products = self.depth.products
+        is_groups = isinstance(products, Groups) and products.encoding.is_rotated
+        return is_groups or isinstance(products, Bytes)
+
     def _encode(self, values: Pointer, length: Index, record: Pointer) -> None:
         depth, products = self.depth, self.depth.products
-        if isinstance(products, Bytes):
+        if isinstance(products, Groups):
+            gain = rotation_gain(depth.padded) ** 0.5 if self._is_rotated else 1
+            products.quantize(values, length, gain, record)
+        elif isinstance(products, Bytes):
             scale, first_sum = quantize_activations(products, values, length, record)
             depth.scale(record)[0] = scale * (1 / rotation_gain(depth.padded))
             depth.first_sum(record)[0] = first_sum
@@ -154,6 +177,11 @@ class PackActivations(Kernel):
 def _convert(source: Pointer, length: Index, out: Pointer) -> None:
     with loop(0, length, LANES) as at:
         out.store(at, source.load(at))
+
+
+def _multiply(row: Pointer, factors: Pointer, width: int) -> None:
+    for at, count in vectors(width):
+        row.store(at, row.load(at) * factors.load(at, count))
 
 
 def _zero(row: Pointer, start: int, stop: int) -> None:

@@ -33,10 +33,13 @@ _EIGHTS = 8
 
 def quantize_weights(products: Bytes, row: Pointer, width: Index, codes: Pointer) -> Value:
     """Write weights as offset codes, and give their scale, rounded up to a bfloat16."""
-    least = _scale(products, row, width, is_weight=True)
-    scale = ((least * (1 + 2**-7)).view(I32) >> 16 << 16).view(F32)
+    scale = bfloat16_above(_scale(products, row, width, is_weight=True))
     _write(products, row, width, scale, products.offset, codes)
     return scale
+
+
+def bfloat16_above(x: Value) -> Value:
+    return ((x * (1 + 2**-7)).view(I32) >> 16 << 16).view(F32)
 
 
 def quantize_activations(

@@ -158,6 +158,10 @@ class BytePairs(Bytes):
                 row_sums[s].value = target.dot_shorts(row_sums[s].value, pairs.view(I32), ones)
 
 
+def int8_products(target: Target) -> Bytes:
+    return BytePairs() if target.byte_pairs else Bytes(offset=0 if target.signed_bytes else 128)
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Rows or strips, `stride` bytes apart."""

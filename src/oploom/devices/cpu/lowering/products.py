@@ -1,4 +1,4 @@
-"""Linear layers, matrix products and attention."""
+"""Matrix products and attention."""
 
 import math
 from dataclasses import replace
@@ -6,75 +6,23 @@ from dataclasses import replace
 from oploom import ops
 from oploom.devices.cpu.kernels.dense import Attend, MultiplyMatrices, product_blocks, query_block
 from oploom.devices.cpu.kernels.kv_pages import PageFormat, WritePages
-from oploom.devices.cpu.kernels.linear_layout import Columns, Depth, Strip, choose_products
-from oploom.devices.cpu.kernels.matmul import PackedMatmul
-from oploom.devices.cpu.kernels.packing import PackActivations, PackWeights, SignedRoot
 from oploom.devices.cpu.kernels.paged_attention import AttendPages, MergeSpans, partials_type
 from oploom.devices.cpu.lowering.base import (
     Lowering,
     Settings,
     as_mask,
-    flat,
     has_small_masks,
     one_kernel,
     with_numbers,
 )
-from oploom.devices.cpu.lowering.copies import split
 from oploom.graph import Node, Value
-from oploom.ops.fused import FusedLinear, unrotated
+from oploom.ops.fused import unrotated
 
 # Each thread keeps a few rows of such sizes as scratch.
 _LARGEST_HEAD = 4096
 
 
-def _fused(node: Node) -> FusedLinear:
-    return (
-        node.op if isinstance(node.op, FusedLinear) else FusedLinear(biased=len(node.inputs) == 3)
-    )
-
-
-def _is_worth_packing(node: Node) -> bool:
-    roles = _fused(node).roles(node.inputs)
-    is_constant = all(value.is_constant for value in [*roles.weights, *roles.biases])
-    return is_constant or roles.x.type.dim is not None
-
-
-def _linear(node: Node, settings: Settings) -> list[Node]:
-    if not _is_worth_packing(node):
-        return [_product(ops.MatMulTransB(), node)]
-    op = _fused(node)
-    roles, halves = op.roles(node.inputs), []
-    if op.gated and op.parts == 1:
-        halves = [half for whole in [*roles.weights, *roles.biases] for half in _halves(whole)]
-        parts = [half.outputs[0] for half in halves]
-        roles = replace(roles, weights=parts[:2], biases=parts[2:])
-
-    first = roles.weights[0]
-    quantized = settings.quant == "int8" and first.is_constant
-    depth = Depth(
-        choose_products(settings.target, quantized, first.type.dtype), first.type.shape[1]
-    )
-    strip = Strip(depth, op.biased)
-    columns = Columns(tuple(weight.type.shape[0] for weight in roles.weights), op.gated)
-
-    splits_norm = quantized and any(each.is_constant for each in roles.norm)
-    roots = [Node.infer(node.name, SignedRoot(), roles.norm)] if splits_norm else []
-    norm = roots[0].outputs if roots else roles.norm
-    constants = [*roles.weights, *roles.biases, *(roles.norm if roots else [])]
-    weights = Node.infer(node.name, PackWeights(strip, columns, splits_norm), constants)
-    rows = Node.infer(node.name, PackActivations(depth, op.norm_eps), [flat(roles.x), *norm])
-    inputs = [*rows.outputs, *weights.outputs, *map(flat, roles.residual)]
-    product = PackedMatmul(strip, columns, op.residual)
-    last = Node(node.name, product, inputs, [flat(value) for value in node.outputs])
-    return [*(split(half.op, half) for half in halves), *roots, weights, rows, last]
-
-
-def _halves(whole: Value) -> list[Node]:
-    half = whole.type.shape[0] // 2
-    return [Node.infer(f"{whole.name}[{i}]", ops.Split(i, i + half, 0), [whole]) for i in (0, half)]
-
-
-def _product(op: ops.MatMul, node: Node) -> Node:
+def product(op: ops.MatMul, node: Node) -> Node:
     a, b = node.input_types[:2]
     matrices, columns = math.prod(b.shape[:-2]), node.outputs[0].type.shape[-1]
     rows = math.prod(a.shape[:-1]) // max(matrices, 1)
@@ -124,7 +72,7 @@ def _takes_cached_b(node: Node, position: int) -> bool:
     return position == 1 and len(node.input_types[1].shape) <= 3
 
 
-_PRODUCT = one_kernel(_product, takes_strides=_takes_cached_b)
+_PRODUCT = one_kernel(product, takes_strides=_takes_cached_b)
 _PAGED_ATTENTION = Lowering(lower=_paged_attention, can_run=_has_cpu_cache)
 _CACHE_WRITE = one_kernel(lambda op, node: WritePages(), can_run=_has_cpu_cache)
 
@@ -133,8 +81,6 @@ TABLE = {
         _attention, can_run=_can_attend, takes_strides=lambda node, position: position in (1, 2)
     ),
     "CacheWrite": _CACHE_WRITE,
-    "FusedLinear": Lowering(lower=_linear, can_run=_is_worth_packing),
-    "Linear": Lowering(lower=_linear),
     "MatMul": _PRODUCT,
     "MatMulTransB": _PRODUCT,
     "PagedAttention": _PAGED_ATTENTION,
