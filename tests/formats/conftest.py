@@ -2,12 +2,19 @@ import shutil
 
 import pytest
 from support.checkpoints import save_tiny_llama
+from support.gguf_files import save_gguf
 
 
 @pytest.fixture
 def folder(tiny_llama, tmp_path):
     """A copy of the tiny Llama, to change."""
     return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+@pytest.fixture
+def convert(tiny_llama, tmp_path):
+    """Writes the tiny Llama as GGUF, with the options of `save_gguf`."""
+    return lambda name="m.gguf", **options: save_gguf(tiny_llama, tmp_path / name, **options)
 
 
 @pytest.fixture(scope="session")

@@ -273,3 +273,102 @@ def test_the_cache_is_where_the_official_client_has_it(monkeypatch, first_set, p
     for name in CACHE_VARIABLES[first_set:]:
         monkeypatch.setenv(name, f"{prefix}/{name.lower()}")
     assert cache_folder() == Path(runpy.run_path(constants.__file__)["HF_HUB_CACHE"])
+
+
+@pytest.fixture
+def ggufs(convert, tmp_path):
+    """The folder of a repo with a whole model, a split one in a subfolder, and a projector."""
+    convert("repo/m-BF16.gguf", matrix_type="BF16")
+    convert("repo/F16/m-F16.gguf", matrix_type="F16", split_max_tensors=12)
+    (tmp_path / "repo/mmproj-F16.gguf").write_text("projector")
+    return tmp_path / "repo"
+
+
+F16_PARTS = [f"F16/m-F16-0000{number}-of-00002.gguf" for number in (1, 2)]
+
+
+@pytest.mark.parametrize(("tag", "files"), [("bf16", ["m-BF16.gguf"]), ("F16", F16_PARTS)])
+def test_a_tag_downloads_its_model_alone_and_once(hub, ggufs, tag, files):
+    hub.publish(REPO, ggufs)
+    checkpoint = open_checkpoint(f"{REPO}:{tag}")
+    assert (checkpoint.name, len(checkpoint.weights)) == (f"{REPO}:{tag}", 21)
+    assert hub.downloads == files
+    unplug(hub)
+    script = f"""
+import sys
+from oploom.formats import open_checkpoint
+print(open_checkpoint("{REPO}:{tag.swapcase()}").fingerprint, *sys.modules)
+"""
+    fingerprint, *modules = subprocess.check_output([sys.executable, "-c", script]).split()
+    assert fingerprint.decode() == checkpoint.fingerprint
+    assert {b"huggingface_hub", b"httpx", b"gguf"}.isdisjoint(modules)
+
+
+@pytest.mark.parametrize("suffix", ["", ":Q4_K_M"])
+def test_a_repo_lists_its_choices_whatever_is_cached(hub, ggufs, suffix):
+    hub.publish(REPO, ggufs)
+    open_checkpoint(f"{REPO}:BF16")
+    with pytest.raises(CheckpointError, match=rf"`{REPO}:`:\s+{F16_PARTS[0]}\s+m-BF16.gguf$"):
+        open_checkpoint(REPO + suffix)
+    assert hub.downloads == ["m-BF16.gguf"]
+
+
+def test_the_only_model_of_a_repo_needs_no_tag(hub, ggufs):
+    (ggufs / "m-BF16.gguf").unlink()
+    hub.publish(REPO, ggufs)
+    first = open_checkpoint(REPO)
+    assert hub.downloads == F16_PARTS
+    unplug(hub)
+    assert open_checkpoint(REPO).fingerprint == first.fingerprint
+
+
+def test_a_repo_with_both_formats_gives_safetensors_unless_tagged(hub, folder, convert):
+    hub.publish(REPO, folder)
+    with pytest.raises(CheckpointError, match=f"{REPO} has no GGUF model"):
+        open_checkpoint(f"{REPO}:F32")
+    convert(f"{folder.name}/m-F32.gguf")
+    hub.publish(REPO, folder)
+    for _ in ("online", "offline"):
+        assert open_checkpoint(f"{REPO}:F32").metadata
+        assert not open_checkpoint(REPO).metadata
+        unplug(hub)
+
+
+def test_a_gguf_from_the_official_client_is_used_or_completed(hub, ggufs):
+    hub.publish(REPO, ggufs)
+    for name in ("m-BF16.gguf", F16_PARTS[0]):
+        huggingface_hub.hf_hub_download(REPO, name)
+    hub.requests.clear()
+    open_checkpoint(f"{REPO}:BF16")
+    assert hub.requests == []
+    open_checkpoint(f"{REPO}:F16")
+    assert hub.downloads == ["m-BF16.gguf", *F16_PARTS]
+
+
+def test_a_gguf_stays_cached_when_another_moves_the_branch(hub, ggufs):
+    hub.publish(REPO, ggufs)
+    first = open_checkpoint(f"{REPO}:BF16")
+    (ggufs / "README.md").write_text("news")
+    hub.publish(REPO, ggufs)
+    assert first.folder not in open_checkpoint(f"{REPO}:F16").folder.parents
+    with pytest.raises(CheckpointError, match="no branch, tag or commit called 'v2'"):
+        open_checkpoint(f"{REPO}:BF16", revision="v2")
+    unplug(hub)
+    assert open_checkpoint(f"{REPO}:BF16").fingerprint == first.fingerprint
+
+
+def test_a_part_that_the_repo_lacks_is_named_before_any_download(hub, ggufs):
+    (ggufs / F16_PARTS[1]).unlink()
+    hub.publish(REPO, ggufs)
+    with pytest.raises(CheckpointError, match=f"incomplete: it has no {F16_PARTS[1]}"):
+        open_checkpoint(f"{REPO}:F16")
+    assert hub.downloads == []
+
+
+def test_a_damaged_gguf_is_mended_by_doing_what_the_error_says(hub, ggufs):
+    hub.publish(REPO, ggufs)
+    cut_off(open_checkpoint(f"{REPO}:BF16").folder / "m-BF16.gguf", 100)
+    with pytest.raises(CheckpointError, match=r"m-BF16\.gguf is incomplete") as error:
+        open_checkpoint(f"{REPO}:BF16")
+    Path(re.search("Delete (.+) and download", str(error.value))[1]).unlink()
+    assert len(open_checkpoint(f"{REPO}:BF16").weights) == 21
