@@ -8,6 +8,8 @@ from pathlib import Path
 from oploom.errors import OploomError
 from oploom.host.resources import default_threads
 
+QUANTS = ["int8", "int4", "stored", "none"]
+
 
 def new_parser(description: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
@@ -17,7 +19,7 @@ def new_parser(description: str) -> argparse.ArgumentParser:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face repo id or a checkpoint folder")
-    parser.add_argument("--quant", choices=["int8", "none"], default="int8", help="default: int8")
+    parser.add_argument("--quant", choices=QUANTS, default="int8", help="default: int8")
     add_threads(parser)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from command_line import (
+    QUANTS,
     add_openvino,
     add_program,
     add_threads,
@@ -37,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__)
     add = parser.add_argument
     add("model", nargs="?", help="what oploom loads; leave it out to time only the peers")
-    add("--quant", nargs="+", choices=["int8", "none"], default=["int8"], help="default: int8")
+    add("--quant", nargs="+", choices=QUANTS, default=["int8"], help="default: int8")
     add("--gguf", nargs="+", type=existing_file, help="the peers' file, one for each --quant")
     add_program(parser, "llama-bench")
     add_openvino(parser)

@@ -1,10 +1,11 @@
-"""Measure how far oploom, and llama.cpp on a GGUF file, stray from float32 transformers.
+"""Measure how far oploom, and llama.cpp on GGUF files, stray from float32 transformers.
 
 python benchmarks/quality.py HuggingFaceTB/SmolLM2-135M-Instruct --text wikitext.txt \\
     --gguf 135M-Q8_0.gguf --keep quality-cache
 
 All see the same windows of tokens, and every position counts. It needs the `test` extra, and
 llama-cpp-python for --gguf (LLAMA_CPP_LIB_PATH points that at a llama.cpp build of your own).
+A ratio is to llama.cpp on the same GGUF file, or else on the first.
 """
 
 import argparse
@@ -34,6 +35,10 @@ class Quality:
     kl_divergence: float
     top1_agreement: float
     perplexity: float
+
+
+Result = tuple[str, Quality, Quality | None]
+"""A label, its quality, and the one that it is compared with."""
 
 
 class Reference:
@@ -127,9 +132,9 @@ def kept(path: Path, compute: Callable[..., Quality], *arguments: Any) -> Qualit
     return Quality(**json.loads(path.read_text()))
 
 
-def report(qualities: dict[str, Quality], baseline: Quality | None, corner: str) -> str:
+def report(results: list[Result], corner: str) -> str:
     rows = []
-    for label, quality in qualities.items():
+    for label, quality, baseline in results:
         divergence = f"{quality.kl_divergence:.3g}"
         if baseline and baseline.kl_divergence and quality.kl_divergence:
             divergence += f" ({quality.kl_divergence / baseline.kl_divergence:.3g}x)"
@@ -145,7 +150,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--text", type=existing_file, required=True, help="a UTF-8 file, read from its start")
     add("--windows", type=positive, default=8, help=f"of {WINDOW_TOKENS} tokens (default: 8)")
     add("--quant", nargs="*", default=["int8", "none"], help="for oploom (default: int8 none)")
-    add("--gguf", type=existing_file, help="the same model, for llama.cpp")
+    add("--gguf", nargs="+", type=existing_file, default=[], help="the same model, for both")
+    add("--quantized", nargs="+", default=[], metavar="FOLDER", help="from `oploom quantize`")
     add("--keep", type=Path, metavar="FOLDER", help="keep all but oploom's results for reruns")
     return parser.parse_args()
 
@@ -156,24 +162,28 @@ def main() -> None:
         text = options.text.read_text(encoding="utf-8")
     except UnicodeError:
         raise OploomError(f"{options.text} is not UTF-8 text.") from None
-    qualities: dict[str, Quality] = {}
-    baseline = None
+    results: list[Result] = []
+    peers: list[Quality] = []
 
-    def record(label: str, quality: Quality) -> None:
-        qualities[label] = quality
+    def record(label: str, quality: Quality, baseline: Quality | None = None) -> None:
+        results.append((label, quality, baseline))
         progress(f"{label}: KL divergence {quality.kl_divergence:.3g}")
 
     with TemporaryDirectory() as scratch:
         reference = Reference(options.model, text, options.windows, options.keep or Path(scratch))
         path = reference.folder / "transformers.json"
         record("transformers, float32", kept(path, score_transformers, reference))
-        if gguf := options.gguf:
+        for gguf in options.gguf:
             path = reference.folder / f"{gguf.name}-{gguf.stat().st_mtime_ns}.json"
-            baseline = kept(path, score_llama_cpp, reference, gguf)
-            record(f"llama.cpp, {gguf.name}", baseline)
+            peers.append(kept(path, score_llama_cpp, reference, gguf))
+            record(f"llama.cpp, {gguf.name}", peers[-1])
+            record(f"oploom, {gguf.name}", score_oploom(reference, str(gguf), "auto"), peers[-1])
+        first = peers[0] if peers else None
         for quant in options.quant:
-            record(f"oploom, {quant}", score_oploom(reference, options.model, quant))
-    print(report(qualities, baseline, f"{options.windows} x {WINDOW_TOKENS} tokens"))
+            record(f"oploom, {quant}", score_oploom(reference, options.model, quant), first)
+        for folder in options.quantized:
+            record(f"oploom, {folder}", score_oploom(reference, folder, "auto"), first)
+    print(report(results, f"{options.windows} x {WINDOW_TOKENS} tokens"))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from statistics import median
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
-from command_line import new_parser, positive, progress, run
+from command_line import QUANTS, new_parser, positive, progress, run
 from footprint import watch_footprint
 from tables import markdown
 
@@ -122,7 +122,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = new_parser(__doc__)
     add = parser.add_argument
     add("model", help="a Hugging Face repo id or a checkpoint folder")
-    add("--quant", choices=["int8", "none"], default="int8", help="default: int8")
+    add("--quant", choices=QUANTS, default="int8", help="default: int8")
     add("--threads", type=positive, help="by default, oploom's choice")
     add("--rounds", type=positive, default=3, help="of the timed runs (default: 3)")
     add("--words", type=positive, default=512, help="in the memory runs' prompt (default: 512)")

@@ -8,12 +8,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from devices.test_blocks import floats
 from devices.test_jit import Apply
 from devices.test_linear import ROWS, normal, relative_errors
 from devices.test_paged_attention import Layer
 from devices.test_pool import CountVisits
 from llvmlite import binding
 from ml_dtypes import bfloat16
+from support.blocks import random_matrix
 from support.checkpoints import VOCAB_SIZE, transformers_logits
 from support.qemu import CORES, TRIPLE, QemuDevice, loops_emitter, needs_qemu
 from support.targets import ALL_TARGETS
@@ -65,6 +67,18 @@ def test_int8_linear_is_within_rounding_noise_in_every_tile(target):
     assert_same_bits_as_x86(whole, lambda device: linear(device, x, weight, "int8"))
     for rows in range(8):
         np.testing.assert_array_equal(plan(x[:rows]), whole[:rows])
+
+
+@needs_qemu
+@pytest.mark.parametrize("name", ["Q8_0", "IQ4_XS", "Q5_K"])
+def test_blocks_are_within_rounding_noise_in_every_tile(name):
+    x, weight = normal(0, 11, 512), random_matrix(name, 70, 512)
+    whole = linear(QemuDevice(), x, weight, "stored")
+    assert relative_errors(whole, x, floats(weight)).max() < 0.002
+    for rows in range(1, 6):
+        np.testing.assert_array_equal(
+            linear(QemuDevice(), x[:rows], weight, "stored"), whole[:rows]
+        )
 
 
 @needs_qemu

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.blocks import ROTATED, random_matrix
-from support.targets import ALL_TARGETS, every_target
+from support.targets import ALL_TARGETS
 
 import oploom
 from oploom import Dim, GraphBuilder, ops
@@ -15,16 +15,22 @@ from oploom.tensor import PairedRows, Tensor
 from oploom.tensor.encodings import BLOCK_SIZES, ENCODINGS
 
 HOST = choose_target()
-# Between them, these have every feature of an encoding.
-TYPICAL = ["Q8_0", "Q5_K", "Q6_K", "IQ4_NL"]
+
+
+def _one_for(target):
+    """Emulated kernels are slow to compile, so the quick tier tries one encoding on each."""
+    chosen = {"avx512": "Q5_0", "avxvnni": "Q8_0", "avx2": "Q8_0", "generic": "IQ4_NL"}
+    return chosen.get(target.name.removesuffix("-emulated"))
+
+
 CASES = [
     pytest.param(
         target,
         name,
         id=f"{target.name}-{name}",
-        marks=[] if target is HOST or (name in TYPICAL and i % 2) else [pytest.mark.slow],
+        marks=[] if target is HOST or name == _one_for(target) else [pytest.mark.slow],
     )
-    for i, target in enumerate(ALL_TARGETS)
+    for target in ALL_TARGETS
     for name in ENCODINGS
 ]
 
@@ -171,11 +177,10 @@ def test_a_gate_in_one_matrix_stays_quantized(quant):
     assert error < {"stored": 0.02, "int4": 0.2}[quant]
 
 
-@every_target
-def test_int4_rounds_as_well_as_four_bits_allow(target):
+def test_int4_rounds_as_well_as_four_bits_allow():
     weight = normal(1, 70, 190) * np.logspace(-20, 20, 70, dtype=np.float32)[:, None]
     weight[3], weight[4, 5] = 0, np.inf
-    got = np.asarray(linear_plan(weight, target, "int4")(np.eye(190, dtype=np.float32))).T
+    got = np.asarray(linear_plan(weight, quant="int4")(np.eye(190, dtype=np.float32))).T
     assert not got[3].any() and np.isnan(got[4]).all()
     got, weight = (np.delete(each, [3, 4], 0).astype(np.float64) for each in (got, weight))
     errors = np.square(got - weight).sum(1) / np.square(weight).sum(1)

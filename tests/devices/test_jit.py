@@ -15,6 +15,7 @@ from oploom import ops
 from oploom.devices.cpu import CpuDevice
 from oploom.devices.cpu.jit import loader, maths
 from oploom.devices.cpu.kernel import Kernel, emitter
+from oploom.devices.cpu.kernels.block_matmul import BlockMatmul
 from oploom.devices.cpu.kernels.linear_layout import Columns
 from oploom.devices.cpu.kernels.matmul import PackedMatmul
 from oploom.devices.cpu.lowering import Settings
@@ -22,6 +23,7 @@ from oploom.devices.cpu.lowering.linear import choose_strip
 from oploom.devices.cpu.targets import TARGETS
 from oploom.errors import DeviceError
 from oploom.tensor import BFLOAT16, FLOAT32, UINT8, TensorType
+from oploom.tensor.encodings import ENCODINGS
 
 FUNCTIONS = {
     "same": lambda x: x,
@@ -77,11 +79,13 @@ def test_exp2_cos_and_sin_have_float32_precision(target):
         np.testing.assert_allclose(apply(target, Apply(name), angles), exact, atol=2e-7)
 
 
-def inner_loops(target, quantized, instruction):
-    settings = Settings(target, "int8" if quantized else "none")
-    strip = choose_strip(settings, TensorType((2048, 2048), BFLOAT16), None, biased=False)
-    depth = strip.depth
-    kernel = PackedMatmul(strip, Columns((2048,), gated=False), residual=False)
+def inner_loops(target, weights, instruction):
+    """`weights` is a quant or an encoding."""
+    encoding = weights if weights in ENCODINGS else None
+    settings = Settings(target, "stored" if encoding else weights)
+    strip = choose_strip(settings, TensorType((2048, 2048), BFLOAT16), encoding, biased=False)
+    depth, kind = strip.depth, BlockMatmul if encoding else PackedMatmul
+    kernel = kind(strip, Columns((2048,), gated=False), residual=False)
     signature = (
         (UINT8, depth.activations_type(1).shape[1:]),
         (UINT8, strip.weights_type(32).shape[1:]),
@@ -93,22 +97,23 @@ def inner_loops(target, quantized, instruction):
 
 
 @pytest.mark.parametrize(
-    ("name", "quantized", "instruction", "count", "spills"),
+    ("name", "weights", "instruction", "count", "spills"),
     [
-        ("avx512", True, "vpdpbusd", 24, 0),
-        ("avx512bf16", False, "vdpbf16ps", 24, 0),
-        ("avx512", False, "vfmadd231ps", 24, 0),
-        ("avxvnni", True, "vpdpbusd", 12, 0),
-        ("avx2", True, "vpmaddubsw", 24, 1),  # Measured faster than a smaller tile with none.
+        ("avx512", "int8", "vpdpbusd", 24, 0),
+        ("avx512bf16", "none", "vdpbf16ps", 24, 0),
+        ("avx512", "none", "vfmadd231ps", 24, 0),
+        ("avxvnni", "int8", "vpdpbusd", 12, 0),
+        ("avx512", "Q4_K", "vpdpbusd", 128, 0),
+        ("avxvnni", "IQ4_XS", "vpdpbusd", 64, 0),
+        ("avx2", "Q4_0", "vpmaddubsw", 64, 0),
+        ("avx2", "int8", "vpmaddubsw", 24, 1),  # Measured faster than a smaller tile with none.
     ],
 )
 def test_register_tiles_compile_to_their_instruction_and_fit_the_registers(
-    name, quantized, instruction, count, spills
+    name, weights, instruction, count, spills
 ):
     target = replace(TARGETS[name], triple="x86_64-unknown-linux-gnu")
-    widest = [
-        b for b in inner_loops(target, quantized, instruction) if b.count(instruction) == count
-    ]
+    widest = [b for b in inner_loops(target, weights, instruction) if b.count(instruction) == count]
     assert widest
     for body in widest:
         assert len(re.findall(r"%[yz]mm\d+, -?\d*\(%r[sb]p\)", body)) <= spills

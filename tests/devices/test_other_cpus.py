@@ -3,10 +3,13 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from support.blocks import random_matrix
 from support.checkpoints import save_tiny_llama
 
 import oploom
+from oploom import ops
 from oploom.devices.cpu import CpuDevice
 from oploom.devices.cpu.jit import loader
 from oploom.devices.cpu.kernel import emitter, signature_of
@@ -41,6 +44,9 @@ def test_all_kernels_compile_and_call_only_the_c_library(name, instructions, tmp
     folder = save_tiny_llama(tmp_path, dtype="bfloat16", num_hidden_layers=1)
     for quant in ("int8", "none"):
         oploom.load(folder, device=device, quant=quant).close()
+    x = np.ones((1, 256), np.float32)
+    for weight in np.ones((8, 256), np.float32), random_matrix("IQ4_NL", 8, 256):
+        oploom.compile(ops.Linear(), device, {"weight": weight}, "int4").prepare(x)
 
     text = "\n".join(device.assembly.values())
     assert all(instruction in text for instruction in instructions)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from oploom import ops
+from oploom.devices.cpu.kernels.groups import Groups
 from oploom.devices.cpu.kernels.matmul import PackedMatmul
 from oploom.devices.cpu.kernels.tiles import Bytes
 from oploom.graph import Node, Value
@@ -72,7 +73,7 @@ class WorkCounter:
         made -= {value.storage for value in node.inputs}
         read = {v.storage: v for kernel in kernels for v in kernel.inputs if v.storage not in made}
         is_int8 = any(
-            isinstance(k.op, PackedMatmul) and isinstance(k.op.strip.depth.products, Bytes)
+            isinstance(k.op, PackedMatmul) and isinstance(k.op.strip.depth.products, Bytes | Groups)
             for k in kernels
         )
         return Work(2 * products, self._bytes(*read.values(), *node.outputs), is_int8)

@@ -124,9 +124,10 @@ class Target:
 
     def settle(self, x: Value) -> Value:
         """The same value, computed by now. It keeps LLVM from regrouping sums until they spill."""
-        if "avx2" not in self.features:
+        if not self.features:
             return x
-        return join([_hidden(piece, "=v,0", side_effect=True) for piece in self._registers(x)])
+        kind = "=w,0" if self.architecture == "aarch64" else "=v,0"
+        return join([_hidden(piece, kind, side_effect=True) for piece in self._registers(x)])
 
     def pause(self) -> None:
         """Tell the core that this thread is spinning."""

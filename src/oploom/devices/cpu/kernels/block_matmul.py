@@ -1,6 +1,5 @@
 """The matrix product of a linear layer whose weights are quantized blocks."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -22,12 +21,10 @@ from oploom.devices.cpu.kernels.matmul import PackedMatmul
 from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, PANEL, Matrix, Tile, tiles
 from oploom.devices.cpu.targets import Target
 
-_FEW_ROWS = int(os.environ.get("FEW", 3))
-
 
 @dataclass(frozen=True)
 class BlockMatmul(PackedMatmul):
-    """A few rows unpack the weights in registers. More share a copy in scratch, a span at a time.
+    """One tile of rows unpacks weights in registers. More share each span of them in scratch.
 
     The arithmetic is the same either way, and so are the results' bits.
     """
@@ -44,13 +41,11 @@ class BlockMatmul(PackedMatmul):
         totals: Pointer,
     ) -> None:
         strip, products = self.strip, self.strip.products
-        width = products.width(target, products.height(target))
+        height, width = products.height(target), products.at_once(target)
         span_words = SPAN_STEPS * UnpackedStep.vectors(strip) * LANES
         copies = Matrix(scratch.take(I32, width * span_words), span_words * I32.itemsize)
         span_bytes = strip.element_bytes(GROUPS_SPAN)
-        distance = select(
-            rows.eq(1), strip.factor_bytes + int(os.environ.get("D", 6)) * CACHE_LINE, span_bytes
-        )
+        distance = select(rows.eq(1), strip.factor_bytes + 6 * CACHE_LINE, span_bytes)
 
         for span, length in strip.depth.spans():
             records, spans = strip.depth.records(block, span), strip.elements(strips, span)
@@ -67,11 +62,11 @@ class BlockMatmul(PackedMatmul):
                 for tile in tiles(products, target, rows, MAX_STRIPS):
                     add(tile, packed, 0)
                 continue
-            for count in range(1, _FEW_ROWS + 1):
-                together = max(1, products.width(target, count) // 2 * 2)
+            for count in range(1, height + 1):
+                together = products.width(target, count)
                 with when(rows.eq(count)), loop(0, MAX_STRIPS, together) as first:
                     add(Tile(products, target, traced(0), count, first, together, True), packed, 0)
-            with when(rows > _FEW_ROWS), loop(0, MAX_STRIPS, width) as first:
+            with when(rows > height), loop(0, MAX_STRIPS, width) as first:
                 with loop(width) as number, loop(length // STEP) as step:
                     copied(number, step).fill(packed(first + number, step))
                 for tile in tiles(products, target, rows, width):

@@ -5,6 +5,7 @@ row of activations it takes 32 codes, their scale, and a word for each half of t
 sums start, which undoes the weights' offset, or else the codes' scaled sum, for their minimum.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Protocol
@@ -33,7 +34,7 @@ from oploom.devices.cpu.jit.values import (
     maximum,
 )
 from oploom.devices.cpu.kernels.block_rows import STEP
-from oploom.devices.cpu.kernels.tiles import PANEL, WORD_BYTES, Products
+from oploom.devices.cpu.kernels.tiles import MAX_STRIPS, PANEL, WORD_BYTES, Products
 from oploom.devices.cpu.targets import Target
 from oploom.tensor import UINT8, DType
 from oploom.tensor.encodings import Encoding
@@ -84,12 +85,27 @@ class Groups(Products):
         return length // STEP * STEP_BYTES
 
     def height(self, target: Target) -> int:
-        return 4 if self.byte_pairs else super().height(target)
+        return min(4, super().height(target))  # Scales and minima need registers too.
+
+    def width(self, target: Target, rows: int) -> int:
+        # No sum outlives a step, so a tile can take its strips in turn.
+        return MAX_STRIPS if rows == 1 else self.at_once(target)
+
+    def at_once(self, target: Target) -> int:
+        """How many strips have their sums in registers together."""
+        return super().width(target, self.height(target))
 
     def accumulate(
-        self, target: Target, rows: list[Pointer], strips: list[Columns], totals: Pointer
+        self, target: Target, rows: list[Pointer], strips: Sequence[Columns], totals: Pointer
     ) -> None:
         """Add one step's products to `totals`, whose rows are a panel apart."""
+        count = self.at_once(target)
+        for first in range(0, len(strips), count):
+            self._accumulate(target, rows, strips[first : first + count], totals + first * LANES)
+
+    def _accumulate(
+        self, target: Target, rows: list[Pointer], strips: Sequence[Columns], totals: Pointer
+    ) -> None:
         per_group = self.encoding.group // WORD_BYTES
         for group, first in enumerate(range(0, QUADS, per_group)):
             starts = range(first, first + per_group, self.run)
@@ -105,7 +121,7 @@ class Groups(Products):
                     cell.store(0, fma(minima[s], extras[1 + group], total) if minima else total)
 
     def _sums(
-        self, target: Target, rows: list[Pointer], strips: list[Columns], first: int
+        self, target: Target, rows: list[Pointer], strips: Sequence[Columns], first: int
     ) -> list[list[Value]]:
         words = [row.view(I32) for row in rows]
         zero = constant(0, I32)
@@ -121,7 +137,7 @@ class Groups(Products):
 
     def _dot(self, target: Target, total: Value, column: Value, word: Value) -> Value:
         if not self.byte_pairs:
-            return target.dot_bytes(total, column, word.splat(LANES))
+            return target.settle(target.dot_bytes(total, column, word.splat(LANES)))
         pairs = target.settle(target.pair_products(column, word.splat(LANES)))
         return target.settle(total.view(I16) + pairs).view(I32)
 

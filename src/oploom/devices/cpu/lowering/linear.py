@@ -94,10 +94,13 @@ def _linear(node: Node, settings: Settings) -> list[Node]:
     else:
         packed = add(PackWeights(strip, columns, bool(shared)), *weights, *biases, *shared)
     activations = add(PackActivations(strip.depth, op.norm_eps), flat(roles.x), *norm, *channels)
-    kind: type[PackedMatmul] = BlockMatmul if isinstance(strip, BlockStrip) else PackedMatmul
+    matmul = (
+        BlockMatmul(strip, columns, op.residual)
+        if isinstance(strip, BlockStrip)
+        else PackedMatmul(strip, columns, op.residual)
+    )
     inputs = [activations, packed, *map(flat, roles.residual)]
-    outputs = [flat(value) for value in node.outputs]
-    return [*nodes, Node(node.name, kind(strip, columns, op.residual), inputs, outputs)]
+    return [*nodes, Node(node.name, matmul, inputs, [flat(value) for value in node.outputs])]
 
 
 def _halves(whole: Value) -> list[Node]:
