@@ -26,7 +26,7 @@ def compile(
     Args:
         device: a name, a Device, an Executor, or a map from names to shares of the layers.
         constants: inputs bound by name, so that weights are quantized and packed once.
-        quant: "int8" quantizes the constant weights of linear layers.
+        quant: "int8" or "int4" quantizes the constant weights of linear layers.
         dims: inputs whose leading axis varies from call to call, up to a limit.
     """
     executor = executor_for(device, threads)
