@@ -106,7 +106,7 @@ _SCHEMES_BY_NAMES = {
     "gpt-4o llama4": Scheme((_GPT4O, _BYTES), ignore_merges=True),
     "deepseek-llm": Scheme((*_DEEPSEEK_LLM, _BYTES)),
     "deepseek-coder": Scheme((*_DEEPSEEK_CODER, _BYTES)),
-    "deepseek-v3": Scheme((*_DEEPSEEK_V3, _BYTES)),
+    "deepseek-v3 joyai-llm": Scheme((*_DEEPSEEK_V3, _BYTES)),
     "bloom poro-chat gpt3-finnish": Scheme((_BLOOM, _BYTES)),
     "viking": Scheme((_BLOOM, _EACH_DIGIT, _BYTES)),
 }

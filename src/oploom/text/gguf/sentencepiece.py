@@ -12,11 +12,13 @@ from tokenizers import normalizers, pre_tokenizers
 from oploom.host import disk_cache
 from oploom.text.files import sentencepiece_decoder
 from oploom.text.gguf.fields import Fields
-from oploom.text.gguf.vocabulary import NORMAL, USER_DEFINED, Vocabulary
+from oploom.text.gguf.vocabulary import NORMAL, USER_DEFINED, Merges, Vocabulary
 
 _DEFAULT_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
 _PHI_3 = re.compile(r"phi-?3|phimoe", re.IGNORECASE)
 _PHI_3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
+# Finding the halves of a piece takes time that grows with the square of its length.
+_LONGEST_PIECE = 512
 # Part of the cache's key: raise it when `_derive_merges` changes.
 _MERGES_VERSION = 1
 
@@ -50,11 +52,13 @@ def read_sentencepiece(fields: Fields) -> tuple[tokenizers.Tokenizer, dict[str, 
     return backend, vocabulary.named_tokens
 
 
-def _merges_from_scores(fields: Fields, vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _merges_from_scores(fields: Fields, vocabulary: Vocabulary) -> Merges:
     scores = fields.array("scores", float, int, length=vocabulary.stored_size)
     if any(map(math.isnan, scores)):
         raise fields.malformed("scores", "has an entry that is not a number")
     tokens, types = vocabulary.tokens, vocabulary.types
+    if max(map(len, tokens)) > _LONGEST_PIECE:
+        raise fields.malformed("tokens", f"has an entry of over {_LONGEST_PIECE} characters")
     # Later versions of marshal's format depend on which objects are shared.
     digest = xxhash.xxh3_128_hexdigest(marshal.dumps((tokens, types, scores), 2))
     ids = disk_cache.fetch(
@@ -62,9 +66,8 @@ def _merges_from_scores(fields: Fields, vocabulary: Vocabulary) -> list[tuple[st
         f"{_MERGES_VERSION}:{digest}",
         f"the tokenizer of {fields.file_name}",
         lambda: [_derive_merges(tokens, types, scores)],
-    )
-    halves = map(tokens.__getitem__, ids.cast("I"))
-    return list(zip(halves, halves, strict=True))
+    ).cast("I")
+    return Merges(range(0, len(ids), 2), lambda at: (tokens[ids[at]], tokens[ids[at + 1]]))
 
 
 def _derive_merges(tokens: list[str], types: list[int], scores: list[float]) -> "array[int]":
@@ -78,12 +81,11 @@ def _derive_merges(tokens: list[str], types: list[int], scores: list[float]) -> 
         # Converted from tokenizer.json, which has no scores. Pieces are listed as they were
         # learned, except for runs of spaces, which are joined last.
         scores = [-id_ if token.strip("▁") else -math.inf for id_, token in enumerate(tokens)]
-    find = pieces.get
     # Of equal scores SentencePiece takes the leftmost, which is the one that has grown longest.
-    merges = sorted(
-        (-scores[id_], -cut, left, right)
-        for piece, id_ in pieces.items()
-        for cut in range(1, len(piece))
-        if (left := find(piece[:cut])) is not None and (right := find(piece[cut:])) is not None
-    )
-    return array("I", [id_ for merge in merges for id_ in merge[2:]])
+    ranked = sorted(pieces, key=lambda piece: (-scores[pieces[piece]], -len(piece)))
+    merges, find = array("I"), pieces.get
+    for piece in ranked:
+        for cut in range(len(piece) - 1, 0, -1):
+            if (left := find(piece[:cut])) is not None and (right := find(piece[cut:])) is not None:
+                merges.extend((left, right))
+    return merges

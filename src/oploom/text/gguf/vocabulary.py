@@ -1,10 +1,10 @@
 """What both kinds of GGUF tokenizer have: tokens, their types and roles, and merges."""
 
 import re
-from collections.abc import Callable, Mapping
-from itertools import repeat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from reprlib import repr as brief
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 from tokenizers import AddedToken, models, processors
@@ -26,6 +26,23 @@ _ROLES = {
 }
 _NO_TOKEN = (-1, 2**32 - 1)
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Merges:
+    """Pairs of tokens, made as the library reads them: a list of them is slow and large."""
+
+    entries: Sequence[Any]
+    pair_of: Callable[[Any], tuple[str, ...]]
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: int) -> tuple[str, ...]:
+        return self.pair_of(self.entries[index])
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        return map(self.pair_of, self.entries)
 
 
 class Vocabulary:
@@ -53,16 +70,16 @@ class Vocabulary:
             raise fields.malformed("tokens", f"has {brief(twice)} more than once")
         self.named_tokens = self._named_tokens(default_ids)
 
-    def stored_merges(self) -> list[tuple[str, ...]]:
+    def stored_merges(self) -> Merges:
         merges = self._fields.array("merges", str)
         # The library reports other unknown tokens, but panics at one longer than all it knows.
         if self._most_bytes("merges", merges) > self._longest + len(" "):
             raise self._fields.malformed("merges", "has an entry that is longer than any token")
-        return list(map(tuple, map(str.split, merges, repeat(" "))))
+        return Merges(merges, lambda merge: tuple(merge.split(" ")))
 
     def backend(
         self,
-        merges: list[Any],
+        merges: Merges,
         *,
         adds_bos: bool,
         strips_after: Callable[[str], bool] = lambda token: False,
@@ -70,11 +87,12 @@ class Vocabulary:
     ) -> tokenizers.Tokenizer:
         """A BPE tokenizer with these tokens. `adds_bos` applies where the file does not say."""
         try:
-            backend = tokenizers.Tokenizer(models.BPE(self.ids, merges, **options))
+            model = models.BPE(self.ids, cast(Any, merges), **options)
         except Exception as error:  # The library raises nothing narrower.
             odd = next((" ".join(pair) for pair in merges if len(pair) != 2), None)
             problem = error if odd is None else f"{brief(odd)} is not a pair"
             raise self._fields.malformed("merges", f"does not fit the tokens: {problem}") from error
+        backend = tokenizers.Tokenizer(model)
         backend.add_tokens(
             [
                 AddedToken(token, special=is_special, rstrip=strips_after(token), normalized=False)
