@@ -87,7 +87,7 @@ def test_a_refused_config_is_reported_before_the_weights_are_read(folder):
         (["model.safetensors"], r"has no config\.json"),
         (["config.json", "pytorch_model.bin"], "only pickled weights"),
         (["model-Q8_0.gguf"], r"model-Q8_0\.gguf is incomplete"),
-        (["a.gguf", "b.gguf"], r"several GGUF models. Give the path of one:\s+a.gguf\s+b.gguf$"),
+        (["a.gguf", "b.gguf"], r"several GGUF models. Give the path of one: a.gguf, b.gguf$"),
         (["mmproj-F16.gguf"], "has no GGUF model"),
     ],
 )

@@ -257,4 +257,4 @@ def test_a_tag_names_one_model(tag, expected):
 def test_a_tag_that_names_none_or_several_lists_them(tag, message, listed):
     with pytest.raises(CheckpointError, match=f"repo has {message}") as error:
         choose_model("repo", FILES, tag)
-    assert len(str(error.value).splitlines()[1:]) == listed
+    assert str(error.value).count(".gguf") == listed

@@ -308,7 +308,7 @@ print(open_checkpoint("{REPO}:{tag.swapcase()}").fingerprint, *sys.modules)
 def test_a_repo_lists_its_choices_whatever_is_cached(hub, ggufs, suffix):
     hub.publish(REPO, ggufs)
     open_checkpoint(f"{REPO}:BF16")
-    with pytest.raises(CheckpointError, match=rf"`{REPO}:`:\s+{F16_PARTS[0]}\s+m-BF16.gguf$"):
+    with pytest.raises(CheckpointError, match=rf"{REPO}:TYPE .*: {F16_PARTS[0]}, m-BF16.gguf$"):
         open_checkpoint(REPO + suffix)
     assert hub.downloads == ["m-BF16.gguf"]
 

@@ -127,6 +127,14 @@ def test_mixed_types_have_the_logits_of_their_dequantized_weights(mixed):
     np.testing.assert_allclose(logits(path), expected, atol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("quant", ["auto", "int4", "none"])
+def test_mixed_types_run_on_the_cpu(mixed, quant):
+    path, expected = mixed
+    error = np.abs(logits(path, device="cpu", quant=quant) - expected).mean()
+    assert error < (0.001 if quant == "none" else 0.03) * np.abs(expected).mean()
+
+
 def test_a_file_chats_and_drafts_like_its_source(tiny_llama, tmp_path):
     path = save_gguf(tiny_llama, tmp_path / "m.gguf")
     messages = [{"role": "user", "content": "Why is the sky blue? 12345"}]

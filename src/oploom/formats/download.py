@@ -49,7 +49,7 @@ def download(
         return folder
 
     if tag or is_gguf_listing(files):
-        first = choose_model(repo, files, tag, f"Put a type or a file's name after `{repo}:`")
+        first = choose_model(repo, files, tag, f"Write {repo}:TYPE or {repo}:FILE for one")
         path = fetch(*part_names(first)) / first
         record_choice(repo, revision, tag, path)
         return path

@@ -36,8 +36,7 @@ def choose_model(where: str, files: Iterable[str], tag: str = "", remedy: str = 
     if len(chosen) == 1:
         return chosen[0]
     amount, tagged = "several GGUF models" if chosen else "no GGUF model", tag and f" for {tag}"
-    listed = "".join(f"\n  {model}" for model in chosen or models)
-    raise CheckpointError(f"{where} has {amount}{tagged}. {remedy}:{listed}")
+    raise CheckpointError(f"{where} has {amount}{tagged}. {remedy}: {', '.join(chosen or models)}")
 
 
 def _tagged(models: list[str], tag: str) -> list[str]:
