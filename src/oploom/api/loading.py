@@ -29,7 +29,7 @@ def load(
     """Load a Hugging Face repo id, a checkpoint folder, a GGUF file, or one as in "repo:Q4_K_M".
 
     Args:
-        quant: "int8", "int4", "none" to quantize nothing, or "auto": a GGUF file or a quantized
+        quant: "int8", "int4", "stored", "none" to quantize nothing, or "auto": a GGUF file or a quantized
             folder as it is stored, and otherwise the device's choice.
         device: "cpu", "reference" (NumPy, float32), "auto", a registered name, a Device or an
             Executor. A map such as {"reference": 1, "cpu": 3} shares out the layers, in its order.

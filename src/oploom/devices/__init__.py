@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from oploom.devices import cuda
 from oploom.errors import DeviceError
 from oploom.host.plugins import load_plugins
 from oploom.runtime import Device, Executor
 from oploom.runtime.numpy_device import NumpyDevice
 from oploom.runtime.placement import split_name
 
-_factories: dict[str, Callable[[], Device]] = {"reference": NumpyDevice}
+_factories: dict[str, Callable[[], Device]] = {"cuda": cuda.make_device, "reference": NumpyDevice}
 # A tensor belongs to one instance, so a name always gives the same.
 _instances: dict[str, Device] = {}
 

@@ -11,7 +11,7 @@ from oploom.runtime.device import Device
 from oploom.runtime.guards import CheckIndices, guard_indices
 from oploom.runtime.numpy_device import NumpyDevice
 from oploom.runtime.placement import Placer
-from oploom.runtime.transfers import insert_transfers
+from oploom.runtime.transfers import Transfer, insert_transfers
 
 _HOST = NumpyDevice()
 
@@ -89,7 +89,7 @@ def lower(
     if any(homes) or not all(device.has_host_memory for device in devices.values()):
         before = list(program.nodes)
         uploads = insert_transfers(program, devices)
-        kept = (node for node in program.nodes if devices[node].type != "transfer")
+        kept = (node for node in program.nodes if not isinstance(node.op, Transfer))
         origins = {new: origins[old] for new, old in zip(kept, before, strict=True)}
     return Lowered(written, fused, setup, program, devices, origins, uploads)
 

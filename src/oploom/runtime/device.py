@@ -89,6 +89,14 @@ class Device:
 
         return run_all
 
+    @staticmethod
+    def joined(parts: Sequence[Segment]) -> Segment:
+        def run_all(seconds: list[float] | None) -> None:
+            for part in parts:
+                part(seconds)
+
+        return parts[0] if len(parts) == 1 else run_all
+
     def weight_bytes(self, weight: Weight, quant: str) -> int:
         """The memory that a Linear's weight takes here."""
         return weight.type.nbytes
@@ -124,6 +132,11 @@ class Device:
         self._require_host_memory("copy_to_host")
         copied = np.frombuffer(ctypes.string_at(address, data.nbytes), data.dtype)
         data[...] = copied.reshape(data.shape)
+
+    def copy_within(self, target: int, source: int, size: int) -> None:
+        """Between two of its own addresses."""
+        self.copy_to_host(data := np.empty(size, np.uint8), source)
+        self.copy_from_host(target, data)
 
     def _require_host_memory(self, call: str) -> None:
         if not self.has_host_memory:

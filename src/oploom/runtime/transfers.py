@@ -29,6 +29,13 @@ class _Mover(Device):
 _MOVER = _Mover()
 
 
+def _mover(node: Node) -> Device:
+    """A device that lists Transfer takes its copies from the host as part of its own work."""
+    source, target = node.inputs[0].home, node.outputs[0].home
+    is_upload = source is None and isinstance(target, Device) and target.implementation(node.op)
+    return target if is_upload and isinstance(target, Device) else _MOVER
+
+
 def insert_transfers(program: Program, devices: dict[Node, Device]) -> dict[Value, Value]:
     """Rewrite the nodes to use replicas in their own device's memory, and add them to `devices`.
 
@@ -57,7 +64,7 @@ def insert_transfers(program: Program, devices: dict[Node, Device]) -> dict[Valu
             else:
                 inputs = [valid[0]] if is_new else [valid[0], replica]
                 nodes.append(Node(replica.name, Transfer(), inputs, [replica]))
-                devices[nodes[-1]] = _MOVER
+                devices[nodes[-1]] = _mover(nodes[-1])
             valid.append(replica)
         return value if replica is storage else replica.view(value.type)
 

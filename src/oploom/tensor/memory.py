@@ -25,6 +25,8 @@ class Allocator(Protocol):
 
     def copy_to_host(self, data: Array, address: int) -> None: ...
 
+    def copy_within(self, target: int, source: int, size: int) -> None: ...
+
 
 class DeviceMemory:
     """Bytes on a device, which are freed when neither this nor a part of it is in use."""

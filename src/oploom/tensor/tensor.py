@@ -187,14 +187,16 @@ class Tensor:
     def fill_from(self, source: Tensor) -> None:
         """Copy the memory of a tensor of the same type, wherever the two are."""
         mine, theirs = self._storage, source._storage
+        if self.device and self.device is source.device:
+            return self.device.copy_within(self.data_ptr, source.data_ptr, self.type.nbytes)
         if isinstance(theirs, DeviceMemory):
             on_host = Tensor.empty(self.type) if self.device else self
-            theirs.device.copy_to_host(on_host._bytes(), theirs.address)
+            theirs.device.copy_to_host(on_host.host_bytes(), theirs.address)
             source = on_host
         if isinstance(mine, DeviceMemory):
-            mine.device.copy_from_host(mine.address, source._bytes())
+            mine.device.copy_from_host(mine.address, source.host_bytes())
         elif source is not self:
-            self._bytes()[:] = source._bytes()
+            self.host_bytes()[:] = source.host_bytes()
 
     def described_as(self, described: TensorType) -> Tensor:
         """The start of its memory as another tensor of the same dtype."""
@@ -207,7 +209,7 @@ class Tensor:
             return Tensor(
                 DeviceMemory(storage.device, whole.nbytes, storage, offset), described=whole
             )
-        return Tensor(_interpret(self._bytes()[offset:], whole.shape, whole.dtype))
+        return Tensor(_interpret(self.host_bytes()[offset:], whole.shape, whole.dtype))
 
     def become(self, other: Tensor) -> Self:
         """Take over another's storage and type."""
@@ -222,7 +224,7 @@ class Tensor:
         if self.device or self.dtype == BFLOAT16:
             raise AttributeError("The array interface has neither devices nor bfloat16.")
         # A buffer rather than an address, so that arrays outlive a move or a `reserve`.
-        return self.numpy().__array_interface__ | {"data": self._bytes().data}
+        return self.numpy().__array_interface__ | {"data": self.host_bytes().data}
 
     def __dlpack__(self, **options: Any) -> Any:
         return dlpack.export_array(self.numpy(), **options)
@@ -233,7 +235,8 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self.type}{f' on {self.device.name}' if self.device else ''})"
 
-    def _bytes(self) -> Array:
+    def host_bytes(self) -> Array:
+        """Its memory, reserved room included."""
         assert isinstance(self._storage, np.ndarray)
         return self._storage.reshape(-1).view(UINT8)[: self.type.nbytes]
 

@@ -67,12 +67,7 @@ class CpuDevice(Device):
             else in_python(list(run))
             for is_native, run in itertools.groupby(contexts, _is_native)
         ]
-
-        def run_all(seconds: list[float] | None) -> None:
-            for part in parts:
-                part(seconds)
-
-        return parts[0] if len(parts) == 1 else run_all
+        return self.joined(parts)
 
     def weight_bytes(self, weight: Weight, quant: str) -> int:
         encoding = weight.encoding if isinstance(weight, Encoded) else None
