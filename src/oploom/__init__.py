@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from oploom.models import register_model as register_model
     from oploom.ops import Operator as Operator
     from oploom.ops import Quantized as Quantized
+    from oploom.quantization.pipeline import quantize as quantize
     from oploom.runtime import Device as Device
     from oploom.runtime import Executor as Executor
     from oploom.runtime import Implementation as Implementation
@@ -58,6 +59,7 @@ _EXPORTS = {
     "graph": ["GraphBuilder"],
     "inspection": ["inspect"],
     "ops": ["Operator", "Quantized"],
+    "quantization.pipeline": ["quantize"],
     "runtime": ["Device", "Executor", "Implementation", "KernelContext", "Plan", "Slot"],
     "tensor": ["Dim", "Layout", "Tensor", "TensorList", "TensorType"],
 }

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from oploom.cli import batch, bench, cache, eval, inspect, run, serve, terminal
+from oploom.cli import batch, bench, cache, eval, inspect, quantize, run, serve, terminal
 from oploom.errors import OploomError
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": serve,
     "batch": batch,
     "bench": bench,
+    "quantize": quantize,
     "eval": eval,
     "inspect": inspect,
     "cache": cache,

@@ -1,0 +1,1 @@
+"""`oploom quantize`: low-bit weights whose errors are compensated on calibration text."""
