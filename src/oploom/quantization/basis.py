@@ -32,9 +32,11 @@ class Basis:
 
     @classmethod
     def of(cls, stage: Stage, matrices: Mapping[str, Array], states: Sequence[State]) -> Self:
-        channels = _column_sizes(list(matrices.values()))
-        hessian, tokens = _hessian(stage, states, len(channels))
-        if not np.isfinite(level := (hessian.diagonal() * np.square(channels)).mean()):
+        with np.errstate(invalid="ignore", over="ignore"):
+            channels = _column_sizes(list(matrices.values()))
+            hessian, tokens = _hessian(stage, states, len(channels))
+            level = (hessian.diagonal() * np.square(channels)).mean()
+        if not np.isfinite(level):
             raise CheckpointError(
                 f"{' or '.join(matrices)}, or the input there, holds NaN or infinity. "
                 "The model's weights may be damaged."

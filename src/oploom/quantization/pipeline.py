@@ -10,7 +10,6 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-from oploom import __version__
 from oploom.api import load
 from oploom.api.quality import compare
 from oploom.errors import RequestError
@@ -90,7 +89,7 @@ def quantize(
         encoded = quantize_matrices(walk, weights, widths, sequences, progress)
 
     how = {"tokens": sum(map(len, sequences)), "text": "generated" if text is None else "given"}
-    record = {"source": _origin(source), "recipe": asdict(recipe) | how, "oploom": __version__}
+    record = {"source": _origin(source), "recipe": asdict(recipe) | how}
     config = {key: value for key, value in source.config.items() if key != "gguf_file"}
     others = {name: Tensor(floats_of(weights[name])) for name in weights if name not in encoded}
     write_quantized(folder, config, record, {**encoded, **others}, files)
