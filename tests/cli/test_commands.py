@@ -31,7 +31,7 @@ def test_a_usage_error_is_one_line(oploom, arguments, message):
     assert message in oploom(*arguments).error(status=2)
 
 
-@pytest.mark.parametrize("command", ["run", "bench", "eval", "inspect", "cache"])
+@pytest.mark.parametrize("command", ["run", "bench", "quantize", "eval", "inspect", "cache"])
 def test_each_command_has_help(oploom, command):
     status, out, _ = oploom(command, "--help")
     assert status == 0 and out.startswith(f"usage: oploom {command}")
