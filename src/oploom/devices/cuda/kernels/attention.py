@@ -41,7 +41,13 @@ def attend(launcher: Launcher, uses: Sequence[Use]) -> None:
         mask_sizes.add(itemsize)
     blocks = height, (64 if head <= 128 else 32) // (1 if are_halves else 2), head
     run_jobs(
-        launcher, _attend, jobs, max(mask_sizes, default=0), *blocks, num_warps=4, num_stages=2
+        launcher,
+        _attend,
+        jobs,
+        max(mask_sizes, default=0),
+        *blocks,
+        num_warps=4 if are_halves else 8,
+        num_stages=2,
     )
 
 

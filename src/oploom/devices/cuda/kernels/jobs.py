@@ -56,7 +56,9 @@ def run_jobs(
             table, words = launcher.table(np.array(numbers, np.int64)), None
         kinds = tuple(getattr(tl, str(dtype).removeprefix("torch.")) for dtype in dtypes)
         layout = kinds, len(group[0].extents), len(rows[0]), is_aligned
-        launcher.run(_run, ends[-1:], words, table, len(group), *layout, body, constants, **options)
+        launcher.run(
+            _jobs, ends[-1:], words, table, len(group), *layout, body, constants, **options
+        )
 
 
 def _is_aligned(job: Job) -> bool:
@@ -71,7 +73,7 @@ def _words(job: Job, is_aligned: bool) -> list[int]:
 
 
 @triton.jit(do_not_specialize=["count"])
-def _run(
+def _jobs(
     words: tl.tuple,
     table: tl.tensor,
     count: int,

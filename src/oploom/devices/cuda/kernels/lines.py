@@ -11,7 +11,7 @@ from oploom.devices.cuda.kernels.tiles import TILE, WARPS, store, tile_shape
 from oploom.devices.cuda.launching import Launcher, Use
 
 # Lines that lie side by side are read in runs of this many.
-_NEIGHBOURS = 32
+_NEIGHBOURS = 64
 
 
 def normalize(launcher: Launcher, uses: Sequence[Use]) -> None:

@@ -45,7 +45,7 @@ def _gather(
 @triton.jit(do_not_specialize=["rows"])
 def _dequantize(
     rows: tl.int64,
-    width: tl.int64,
+    width: int,
     codes: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
@@ -59,5 +59,6 @@ def _dequantize(
         code = tl.where(column & 1 == 0, pair & 15, pair >> 4) - 8
     else:
         code = tl.load(codes + row * width + column, exists)
-    scale = tl.load(scales + row * ((width + group - 1) // group) + column // group, exists)
+    at = row * ((width + group - 1) // group) + column.to(tl.int32) // group
+    scale = tl.load(scales + at, exists)
     tl.store(out + row * width + column, code.to(tl.float32) * scale.to(tl.float32), exists)
