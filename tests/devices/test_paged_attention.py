@@ -26,7 +26,7 @@ class Layer:
         g.add(ops.Rope(), ["k", "angles"], ["turned_k"])
         g.add(ops.CacheWrite(), ["cache", "turned_k", "v", *ADDRESSES], ["cache"])
         g.add(ops.PagedAttention(size**-0.5), ["cache", "turned_q", *ADDRESSES], ["out"])
-        self.cache = np.asarray(device.allocate(device.cache_type(24, kv_heads, size)))
+        self.cache = np.zeros((kind := device.cache_type(24, kv_heads, size)).shape, kind.dtype)
         frequencies = np.geomspace(1, 1e-4, pairs or size // 2, dtype=np.float32)
         dims = dict.fromkeys(["q", "k", "v", "positions", "sequences"], TOKENS)
         constants = {"cache": self.cache, "frequencies": frequencies}

@@ -52,7 +52,7 @@ class ScriptedRunner(Memory):
     vocab_size = VOCAB_SIZE
     weight_bytes = 1000
     limits = StepLimits(tokens=8, outputs=3, mixed_tokens=4)
-    sample = Runner.sample
+    choose = Runner.choose
 
     def __init__(self, script, context=64, pages=64):
         super().__init__()

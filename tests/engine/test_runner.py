@@ -102,5 +102,9 @@ def test_cache_tokens_sizes_the_cache_and_bounds_the_context(tiny_llama, caplog)
 
 def test_the_default_cache_leaves_half_of_the_memory_and_keeps_less_when_idle(monkeypatch):
     monkeypatch.setattr(budget, "available_memory", lambda: budget.OVERHEAD_BYTES + 1000 * 10**6)
-    planned = budget.plan_memory(200 * 10**6, 10**6, budget.Wishes(None, None, 4096), is_lazy=True)
+    planned = budget.plan_memory(
+        [budget.Demand(weight_bytes=200 * 10**6, page_bytes=10**6)],
+        budget.Wishes(None, None, 4096),
+        is_roomy=True,
+    )
     assert planned == budget.Budget(context=4096, pages=400, kept_pages=200)

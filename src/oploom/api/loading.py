@@ -29,8 +29,9 @@ def load(
     """Load a Hugging Face repo id, a checkpoint folder, a GGUF file, or one as in "repo:Q4_K_M".
 
     Args:
-        quant: "int8", "int4", "stored", "none" to quantize nothing, or "auto": a GGUF file or a quantized
-            folder as it is stored, and otherwise the device's choice.
+        quant: "int8" or "int4" for float weights, "stored" for all as their file has them, or
+            "none" for floats. "auto" is "stored" for a GGUF file or a quantized folder, and
+            otherwise the device's choice.
         device: "cpu", "reference" (NumPy, float32), "auto", a registered name, a Device or an
             Executor. A map such as {"reference": 1, "cpu": 3} shares out the layers, in its order.
         threads: by default, as many as this process has cores to run on.

@@ -34,6 +34,8 @@ def find_device(device: str | Device, threads: int | None = None) -> Device:
     if isinstance(device, Device):
         return device
     kind, ids = split_name(device)
+    if kind == "auto" and cuda.is_usable():
+        return find_device("cuda")
     if kind in ("auto", "cpu"):
         from oploom.devices.cpu import CpuDevice
 

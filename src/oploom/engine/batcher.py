@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from time import perf_counter
 
+import numpy as np
+
 from oploom.engine.jobs import Job
+from oploom.engine.logits import Logits
 from oploom.engine.reply import Reply
 from oploom.engine.runner import Runner
 from oploom.engine.sampling import Choices
 from oploom.engine.scheduler import Chunk, Scheduler
 from oploom.engine.speculation import Speculator
 from oploom.errors import GenerationError, OploomError
-from oploom.tensor import Array
 
 
 @dataclass(slots=True)
@@ -81,15 +83,9 @@ class Batcher:
         self.scheduler.extend(reply, guesses)
 
     def _run(self, chunks: dict[Job, Chunk]) -> None:
-        choices, row = Choices(), 0
-        for job, chunk in chunks.items():
-            row += chunk.outputs
-            if isinstance(job, Reply) and len(chunk.tokens) >= job.remaining:
-                guesses = chunk.tokens[job.remaining :]
-                masks = self._masks.get(job, ())
-                job.sampler.add_choices(choices, row - 1 - len(guesses), guesses, masks)
         try:
-            logits, chosen = self._runner.sample(list(chunks.values()), choices)
+            logits = self._runner.step(list(chunks.values()))
+            chosen = self._runner.choose(logits, self._choices(chunks))
         except Exception as error:
             # A step can be repeated, so each job gets one of its own to show which is at fault.
             for job, chunk in chunks.items():
@@ -109,10 +105,23 @@ class Batcher:
             row += chunk.outputs
             choice += count
 
-    def _hand_out(self, job: Job, chunk: Chunk, logits: Array, row: int, chosen: list[int]) -> None:
+    def _choices(self, chunks: dict[Job, Chunk]) -> Choices:
+        choices, row = Choices(), 0
+        for job, chunk in chunks.items():
+            row += chunk.outputs
+            if isinstance(job, Reply) and len(chunk.tokens) >= job.remaining:
+                guesses = chunk.tokens[job.remaining :]
+                masks = self._masks.get(job, ())
+                job.sampler.add_choices(choices, row - 1 - len(guesses), guesses, masks)
+        return choices
+
+    def _hand_out(
+        self, job: Job, chunk: Chunk, logits: Logits, row: int, chosen: list[int]
+    ) -> None:
         kept = min(len(chunk.tokens), job.remaining)
         if given := chunk.outputs - len(chosen):
-            job.read(logits[row : row + given], chunk.start + len(chunk.tokens) - chunk.outputs)
+            position = chunk.start + len(chunk.tokens) - chunk.outputs
+            job.read(np.asarray(logits[row : row + given]), position)
         if chosen:
             assert isinstance(job, Reply)
             counts, length, guesses = self._counts, len(job.tokens), chunk.tokens[kept:]

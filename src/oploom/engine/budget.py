@@ -1,6 +1,7 @@
 """Decides how much KV cache a model gets, and refuses one that cannot fit in memory."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from oploom.errors import OutOfMemoryError, RequestError
@@ -43,20 +44,38 @@ class Wishes:
             raise RequestError(f"cache_tokens must be a number from {least} up, not {cache!r}.")
 
 
-def plan_memory(weight_bytes: int, page_bytes: int, wishes: Wishes, is_lazy: bool) -> Budget:
-    """`is_lazy` says that pages cost nothing until they are used."""
-    # Half of a limited address space is left for the threads' stacks and heaps.
-    available = min(available_memory(), address_space_left() // 2)
-    room = (available - weight_bytes - OVERHEAD_BYTES) // max(page_bytes, 1)
-    if room < 1:
-        raise OutOfMemoryError(
-            f"The model needs {(weight_bytes + OVERHEAD_BYTES + page_bytes) / 1e9:.2f} GB of "
-            f"memory, but {available / 1e9:.2f} GB is available. Free some, or use a smaller model."
-        )
+@dataclass(slots=True)
+class Demand:
+    """What a model takes of one memory. `free` is None for the host's."""
+
+    place: str = "memory"
+    free: int | None = None
+    weight_bytes: int = 0
+    page_bytes: int = 0
+
+    def room(self) -> int:
+        """The pages that fit beside the weights."""
+        # Half of a limited address space is left for the threads' stacks and heaps.
+        on_host = min(available_memory(), address_space_left() // 2)
+        available = on_host if self.free is None else max(self.free, 0)
+        needed = self.weight_bytes + OVERHEAD_BYTES
+        if available < needed + max(self.page_bytes, 1):
+            remedy = "" if self.free is None else ', quant="int4" or a device map'
+            raise OutOfMemoryError(
+                f"The model needs {(needed + self.page_bytes) / 1e9:.2f} GB of {self.place}, but "
+                f"{available / 1e9:.2f} GB is available. Free some, or use a smaller model{remedy}."
+            )
+        return (available - needed) // max(self.page_bytes, 1)
+
+
+def plan_memory(demands: Collection[Demand], wishes: Wishes, is_roomy: bool) -> Budget:
+    """`is_roomy` says that pages cost nothing until they are used, or that their room is known."""
+    room = min(demand.room() for demand in demands)
+    page_bytes = sum(demand.page_bytes for demand in demands)
     most_kept = _MOST_KEPT_BYTES // max(page_bytes, 1)
     if wishes.is_draft:
         # A reply that it has no room for merely goes without its guesses.
-        wanted = _pages_for(wishes.cache_tokens or wishes.longest * (_CONTEXTS if is_lazy else 1))
+        wanted = _pages_for(wishes.cache_tokens or wishes.longest * (_CONTEXTS if is_roomy else 1))
         pages = max(1, min(room // 8, wanted))
         return Budget(min(wishes.longest, pages * PAGE_TOKENS), pages, most_kept // 4)
     for name, tokens in ("cache_tokens", wishes.cache_tokens), ("context", wishes.context):
@@ -74,11 +93,12 @@ def plan_memory(weight_bytes: int, page_bytes: int, wishes: Wishes, is_lazy: boo
             *(wishes.longest, context, reason),
         )
     least = _pages_for(wishes.cache_tokens or context)
-    if wishes.cache_tokens or not is_lazy:
+    if wishes.cache_tokens or not is_roomy:
         return Budget(context, least, least)
     # Other programs need memory too, and more of it as time goes on.
     pages = max(least, min(room // 2, _pages_for(wishes.longest) * _CONTEXTS))
-    return Budget(context, pages, max(least, min(room // 4, most_kept)))
+    is_on_host = any(demand.free is None and demand.page_bytes for demand in demands)
+    return Budget(context, pages, max(least, min(room // 4, most_kept)) if is_on_host else pages)
 
 
 def _pages_for(tokens: int) -> int:

@@ -7,9 +7,10 @@ from functools import lru_cache
 import numpy as np
 
 from oploom import ops
+from oploom.engine.logits import Logits
 from oploom.errors import GenerationError
 from oploom.runtime import Executor, Plan
-from oploom.tensor import Array, Dim
+from oploom.tensor import Dim
 
 # Stands for minus infinity, which JSON cannot spell.
 _IMPOSSIBLE = np.finfo(np.float32).min
@@ -32,9 +33,9 @@ class Scorer:
         self._log_softmax = Plan(ops.LogSoftMax(), executor, dims=dims)
         self._top = lru_cache(32)(lambda count: Plan(ops.TopK(count), executor, dims=dims))
 
-    def score(self, logits: Array, tokens: Sequence[int], top_count: int) -> list[TokenLogprob]:
+    def score(self, logits: Logits, tokens: Sequence[int], top_count: int) -> list[TokenLogprob]:
         """An entry for each token, from the row with its index."""
-        logprobs = self._log_softmax(logits[: len(tokens)]).numpy()
+        logprobs = self._log_softmax(np.asarray(logits[: len(tokens)])).numpy()
         chosen = np.maximum(logprobs[np.arange(len(tokens)), tokens], _IMPOSSIBLE)
         if np.isnan(chosen).any():
             raise GenerationError(
@@ -42,7 +43,7 @@ class Scorer:
             )
         tops: list[dict[int, float]] = [{} for _ in tokens]
         if top_count:
-            values, ids = self._top(min(top_count, logits.shape[1]))(logprobs)
+            values, ids = self._top(min(top_count, logprobs.shape[1]))(logprobs)
             rows = zip(ids.numpy().tolist(), np.maximum(values, _IMPOSSIBLE).tolist(), strict=True)
             tops = [dict(zip(*row, strict=True)) for row in rows]
         return list(map(TokenLogprob, tokens, chosen.tolist(), tops))

@@ -5,6 +5,7 @@ from time import perf_counter
 
 from oploom.engine.constraints import Constraint
 from oploom.engine.jobs import Job
+from oploom.engine.logits import Logits
 from oploom.engine.logprobs import Scorer, TokenLogprob
 from oploom.engine.options import Options
 from oploom.engine.results import Delta, FinishReason, Usage
@@ -56,7 +57,7 @@ class Reply(Job):
         top_count = self.options.prompt_logprobs or 0
         self._prompt_logprobs += self._scorer.score(logits, following, top_count)
 
-    def accept(self, chosen: list[int], guesses: list[int], logits: Array, row: int) -> int:
+    def accept(self, chosen: list[int], guesses: list[int], logits: Logits, row: int) -> int:
         """Add each chosen token that rests only on right guesses. Give the number of those guesses.
 
         The tokens were chosen from `logits`, from `row` on.
@@ -72,7 +73,7 @@ class Reply(Job):
                 break
         return depth
 
-    def _add(self, token: int, logits: Array, row: int) -> None:
+    def _add(self, token: int, logits: Logits, row: int) -> None:
         top_count = self.options.logprobs
         delta = Delta("", [], None if top_count is None else [])
         self.timing.last_token = perf_counter()

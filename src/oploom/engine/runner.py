@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from oploom.devices import executor_for
-from oploom.engine.budget import Wishes, plan_memory
+from oploom.engine.budget import Budget, Demand, Wishes, plan_memory
+from oploom.engine.logits import Logits, rows_of
 from oploom.engine.logprobs import Scorer
 from oploom.engine.pages import PagedState
 from oploom.engine.ragged import RaggedBatch
@@ -27,8 +28,6 @@ CLOSED = "The model is closed. Load it again to use it."
 class Runner:
     """`promised` is memory that another runner may yet take."""
 
-    limits = StepLimits(tokens=512, outputs=128, mixed_tokens=128)
-
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -47,6 +46,8 @@ class Runner:
         self.threads = max(each.threads for each in executor.devices)
         self.quant = _default_quant(executor, checkpoint) if quant == "auto" else quant
         executor.offering(self.quant)
+        tokens = min(each.step_tokens for each in executor.mapped or [first])
+        self.limits = StepLimits(tokens, outputs=max(128, tokens // 16), mixed_tokens=tokens // 4)
 
         decoder = _decoder_of(checkpoint)
         wishes = Wishes(context, cache_tokens, decoder.context, is_draft)
@@ -77,13 +78,9 @@ class Runner:
             cache = decoder.caches[name]
             return holders[name].cache_type(pages, cache.kv_heads, cache.head_size)
 
-        self.page_bytes = sum(cache_type(name, 1).nbytes for name in holders)
-        self.budget = budget = plan_memory(
-            promised + sum(size for each, size in sizes if each.has_host_memory),
-            self.page_bytes,
-            wishes,
-            is_lazy=all(each.has_host_memory for each in holders.values()),
-        )
+        pages = [(each, cache_type(name, 1).nbytes) for name, each in holders.items()]
+        self.page_bytes = sum(size for _, size in pages)
+        self.budget = budget = _budget(sizes, pages, promised, wishes)
         self.context = budget.context
         caches = {
             name: holder.allocate(cache_type(name, budget.pages), sparse=True)
@@ -109,11 +106,12 @@ class Runner:
             quant_of=quant_of,
             dims=self._batch.dims,
             store=store,
+            results_stay=True,
         )
         # A step evicts Python's own code and data from the CPU's caches, so it must use little.
         self._run, (logits,) = self.plan.bind(*self._batch.arrays)
-        self._logits = logits.numpy()
-        self._chooser = Chooser(executor, self._logits, self.context)
+        self._logits = rows_of(logits)
+        self._chooser = Chooser(executor, logits, self.context)
         self.scorer = Scorer(executor, self.limits.outputs)
 
     @property
@@ -124,8 +122,9 @@ class Runner:
 
     @property
     def most_bytes(self) -> int:
-        """Of the weights and a full KV cache."""
-        return self.weight_bytes + self.budget.pages * self.page_bytes
+        """What the weights and a full KV cache may yet take of the host's memory."""
+        is_on_host = any(cache.device is None for cache in self._caches)
+        return (self.weight_bytes + self.budget.pages * self.page_bytes) * is_on_host
 
     def new_state(self) -> PagedState:
         """An empty account of the KV cache's pages."""
@@ -140,13 +139,15 @@ class Runner:
                 cache.carve(target * page.nbytes, page).fill_from(held)
         copies.clear()
 
-    def sample(self, chunks: Sequence[Chunk], choices: Choices) -> tuple[Array, list[int]]:
-        """A step's logits, and a token for each choice."""
-        logits = self.step(chunks)
-        return logits, self._chooser.choose(len(logits), choices)
+    def choose(self, logits: Logits, choices: Choices) -> list[int]:
+        """A token for each choice, from the last step's logits."""
+        return self._chooser.choose(len(logits), choices)
 
-    def step(self, chunks: Sequence[Chunk]) -> Array:
-        """Add the chunks to their sequences. The next step overwrites the logits."""
+    def step(self, chunks: Sequence[Chunk]) -> Logits:
+        """Add the chunks to their sequences. The next step overwrites the logits.
+
+        A GPU may still be at work when this returns. Reading the logits waits for it.
+        """
         tokens, sequences, outputs = self._batch.fill(chunks)
         self._run(tokens, sequences, outputs)
         return self._logits[:outputs]
@@ -162,6 +163,27 @@ class Runner:
 
 def _refuse(*lengths: int) -> None:
     raise RequestError(CLOSED)
+
+
+def _budget(
+    weights: list[tuple[Device, int]],
+    pages: list[tuple[Device, int]],
+    promised: int,
+    wishes: Wishes,
+) -> Budget:
+    """From the bytes of each weight, and of a page of each cache, on their devices."""
+    host = Demand(weight_bytes=promised)
+    own = {
+        device: Demand(f"{device.name}'s memory", free)
+        for device in {device for device, _ in weights + pages}
+        if (free := device.free_bytes()) is not None
+    }
+    for device, size in weights:
+        own.get(device, host).weight_bytes += size * (device in own or device.has_host_memory)
+    for device, size in pages:
+        own.get(device, host).page_bytes += size
+    is_roomy = all(device in own or device.has_host_memory for device, _ in pages)
+    return plan_memory([host, *own.values()], wishes, is_roomy)
 
 
 def _default_quant(executor: Executor, checkpoint: Checkpoint) -> str:

@@ -9,9 +9,10 @@ import numpy as np
 import xxhash
 
 from oploom.engine.options import Options
+from oploom.graph import GraphBuilder
 from oploom.ops.sampling import Choice, Sample
 from oploom.runtime import Executor, Plan
-from oploom.tensor import INT32, Array, Dim
+from oploom.tensor import INT32, Array, Dim, Tensor
 
 _MOST_K = 2**31
 _KEY = struct.Struct("<2I")
@@ -31,14 +32,19 @@ class Choices:
 class Chooser:
     """Makes choices from the first rows of one array of logits."""
 
-    def __init__(self, executor: Executor, logits: Array, context: int) -> None:
+    def __init__(self, executor: Executor, logits: Array | Tensor, context: int) -> None:
         rows, vocab_size = logits.shape
         table = np.empty((rows, Choice.WIDTH))
         # A choice has at most a bias for each token, a history and a mask.
         words = np.empty(rows * (3 * vocab_size + context + rows), INT32)
-        inputs = {"logits": logits, "choices": table, "words": words}
-        dims = {name: Dim(name, len(each)) for name, each in inputs.items()}
-        self._run, (tokens,) = Plan(Sample(), executor, dims=dims).bind(*inputs.values())
+        # The tokens come to where the first input is, which is the host.
+        inputs = {"choices": table, "logits": logits, "words": words}
+        dims = {name: Dim(name, each.shape[0]) for name, each in inputs.items()}
+        g = GraphBuilder("choose", list(inputs), ["tokens"])
+        g.add(Sample(), ["logits", "choices", "words"], ["tokens"])
+        home = logits.device if isinstance(logits, Tensor) else None
+        placer = Executor(each for each in executor.devices if each is home or each.has_host_memory)
+        self._run, (tokens,) = Plan(g.build(), placer, dims=dims).bind(*inputs.values())
         self._table, self._words, self._tokens = (
             each.reshape(-1).data for each in (table, words, tokens.numpy())
         )
@@ -47,7 +53,7 @@ class Chooser:
         if count := len(choices):
             self._table[: len(choices.table)] = choices.table
             self._words[: len(choices.words)] = choices.words
-            self._run(rows, count, len(choices.words))
+            self._run(count, rows, len(choices.words))
         return self._tokens[:count].tolist()
 
 

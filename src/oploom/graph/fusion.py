@@ -11,7 +11,7 @@ from oploom.errors import GraphError
 from oploom.graph.program import Node, Program, Uses, Value
 from oploom.graph.signatures import check_input_count
 from oploom.ops import Add, AddTo, Linear, Multiply, MulTo, Operator, RMSNorm, Rope, Silu, Swiglu
-from oploom.ops.fused import FusedLinear, LinearInputs, Rotated
+from oploom.ops.fused import FusedLinear, LinearInputs, Rotated, as_fused
 from oploom.ops.paged import Paged
 
 Match: TypeAlias = tuple[Node, list[Node]] | None
@@ -73,7 +73,7 @@ def fuse(program: Program, is_runnable: Callable[[Node, list[Node]], bool]) -> N
 def _lone_linear(node: Node, uses: Uses) -> Match:
     if type(node.op) is not Linear:
         return None
-    return replace(node, op=FusedLinear(biased=len(node.inputs) == 3)), []
+    return replace(node, op=as_fused(node.op, len(node.inputs))), []
 
 
 def _gate(node: Node, uses: Uses) -> Match:

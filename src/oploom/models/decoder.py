@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,7 @@ class Activation:
 class DecoderBuilder:
     """`stored` names the tensors that the checkpoint has, and `source` the file of its config."""
 
-    def __init__(self, stored: Collection[str], source: str = "config.json") -> None:
+    def __init__(self, stored: Container[str], source: str = "config.json") -> None:
         self.stored = stored
         self._source = source
         self._weights: dict[str, tuple[int, ...]] = {}

@@ -9,6 +9,9 @@ from oploom.ops.rotation import unrotate
 from oploom.tensor import FLOAT32, UINT8, Array, TensorType
 from oploom.tensor.encodings import ENCODINGS, Encoding, Numbers, row_bytes
 
+PEAK_OVERSHOOTS = (-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0)
+"""In rounding, a group's largest weight is tried so far past the lowest code, which clips it."""
+
 # NumPy's intermediates are many times larger than the result.
 _WEIGHTS_AT_ONCE = 1 << 20
 
@@ -71,6 +74,11 @@ class DecodeBlocks(Operator):
         import gguf
 
         return gguf.dequantize(data, gguf.GGMLQuantizationType[self.encoding])
+
+
+def has_description(op: Operator) -> bool:
+    """Whether it decodes blocks that a device's kernels can read."""
+    return isinstance(op, DecodeBlocks) and op.described is not None
 
 
 def decode_rows(encoding: Encoding, data: Array) -> Array:

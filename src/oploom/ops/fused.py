@@ -60,6 +60,11 @@ class FusedLinear(Fused):
         return (roles.x, *roles.residual) if len(inputs[0].shape) > 1 else ()
 
 
+def as_fused(op: Operator, input_count: int) -> FusedLinear:
+    """A Linear or a FusedLinear, as the latter."""
+    return op if isinstance(op, FusedLinear) else FusedLinear(biased=input_count == 3)
+
+
 @dataclass(frozen=True)
 class Rotated(Fused):
     """A paged operator whose keys or queries first pass a Rope. The angles are the last input."""

@@ -49,13 +49,22 @@ def unrotate(rows: Array, width: int) -> Array:
     return restored
 
 
+def inner_matrix(padded: int) -> Array:
+    """It mixes the elements of each unit."""
+    matrix: Array = reduce(np.kron, [hartley(4), *[hartley(2)] * 4]) / math.sqrt(ROTATION_UNIT)
+    return matrix.astype(FLOAT32)
+
+
+def outer_matrix(padded: int) -> Array:
+    """It mixes the units."""
+    mixing = reduce(np.kron, map(hartley, [1, *reversed(radices(padded))]))
+    unmixed = np.eye(padded // ROTATION_UNIT // len(mixing))
+    return np.kron(unmixed, mixing / math.sqrt(len(mixing))).astype(FLOAT32)
+
+
 def _mix(rows: Array) -> Array:
     """It is its own inverse."""
-    inner = reduce(np.kron, [hartley(4), *[hartley(2)] * 4])
-    outer: Array = np.ones((1, 1))
-    for radix in radices(rows.shape[1]):
-        outer = np.kron(hartley(radix), outer)
-    outer /= math.sqrt(len(inner) * len(outer))
-    units = rows.reshape(-1, ROTATION_UNIT) @ inner.astype(FLOAT32)
-    mixed: Array = outer.astype(FLOAT32) @ units.reshape(-1, len(outer), ROTATION_UNIT)
+    padded = rows.shape[1]
+    units = rows.reshape(-1, ROTATION_UNIT) @ inner_matrix(padded)
+    mixed: Array = outer_matrix(padded) @ units.reshape(-1, padded // ROTATION_UNIT, ROTATION_UNIT)
     return mixed.reshape(rows.shape)

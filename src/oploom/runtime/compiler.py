@@ -34,7 +34,12 @@ class Lowered:
 
 
 def lower(
-    program: Program, placer: Placer, quant: str, fusion: bool, quant_of: Mapping[str, str]
+    program: Program,
+    placer: Placer,
+    quant: str,
+    fusion: bool,
+    quant_of: Mapping[str, str],
+    results_stay: bool,
 ) -> Lowered:
     """`quant_of` overrides `quant` for the nodes that read the values that it names."""
     written = list(program.nodes)
@@ -88,7 +93,7 @@ def lower(
     homes = (value.storage.home for node in program.nodes for value in node.inputs)
     if any(homes) or not all(device.has_host_memory for device in devices.values()):
         before = list(program.nodes)
-        uploads = insert_transfers(program, devices)
+        uploads = insert_transfers(program, devices, results_stay)
         kept = (node for node in program.nodes if not isinstance(node.op, Transfer))
         origins = {new: origins[old] for new, old in zip(kept, before, strict=True)}
     return Lowered(written, fused, setup, program, devices, origins, uploads)

@@ -53,6 +53,15 @@ class Device:
         return f"{self.type}:{','.join(map(str, self.ids))}" if self.ids else self.type
 
     @property
+    def step_tokens(self) -> int:
+        """The most tokens that one step of a model should hold."""
+        return 512
+
+    def free_bytes(self) -> int | None:
+        """What weights and a KV cache may take of its own memory, if it knows."""
+        return None
+
+    @property
     def signature(self) -> str:
         """Changes whenever constants that this device has prepared would."""
         return self.type

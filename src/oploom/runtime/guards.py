@@ -6,7 +6,7 @@ import numpy as np
 
 from oploom.errors import TensorError
 from oploom.graph import Node, Program, Value
-from oploom.ops import Operator
+from oploom.ops import GatherRows, Operator
 from oploom.tensor import UINT8, Array, Size, Tensor, TensorType
 
 
@@ -33,9 +33,20 @@ def guard_indices(program: Program) -> set[Value]:
     """Check as early as can be, so that a bad input changes nothing. Give what is checked."""
     last_write: dict[Value, Node] = {}
     checks: dict[Node | None, dict[tuple[Value, Size, int], Node]] = {}
+
+    def is_picked_from_checked(indices: Value, limit: Size) -> bool:
+        """A check in mid-plan would make a GPU stop and wait for the host."""
+        maker = last_write.get(indices.storage)
+        if maker is None or type(maker.op) is not GatherRows:
+            return False
+        source = maker.inputs[0]
+        return source.storage not in last_write and (source, limit, 1) in checks.get(None, {})
+
     for node in program.nodes:
         for position, limit in node.op.index_limits(*node.input_types).items():
             indices = node.inputs[position]
+            if is_picked_from_checked(indices, limit):
+                continue
             due = checks.setdefault(last_write.get(indices.storage), {})
             if (key := (indices, limit, node.op.index_row_step)) not in due:
                 due[key] = _check(node, indices, limit)

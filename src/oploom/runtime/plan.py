@@ -39,7 +39,7 @@ class Plan:
     It is specialised to the types of its inputs when it first sees them. `dims` names inputs whose
     leading axis varies up to a limit: one specialisation serves all their lengths. One whose
     workspace has more bytes than `largest_kept` lasts only for its call. `quant_of` gives some
-    constants another format than `quant`.
+    constants another format than `quant`. With `results_stay`, none leaves the device that made it.
     """
 
     def __init__(
@@ -54,6 +54,7 @@ class Plan:
         fusion: bool = True,
         store: Store | None = None,
         largest_kept: float = math.inf,
+        results_stay: bool = False,
     ) -> None:
         self.operation = as_operation(operation)
         if quant != "none":
@@ -63,7 +64,12 @@ class Plan:
             tensors: list[Tensor] = []
             self._constants[name] = collect(data, tensors), tensors
         self._lower = partial(
-            lower, placer=placer, quant=quant, fusion=fusion, quant_of=quant_of or {}
+            lower,
+            placer=placer,
+            quant=quant,
+            fusion=fusion,
+            quant_of=quant_of or {},
+            results_stay=results_stay,
         )
         self._dims = dict(dims or {})
         self._largest_kept = largest_kept

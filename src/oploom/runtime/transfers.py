@@ -36,11 +36,14 @@ def _mover(node: Node) -> Device:
     return target if is_upload and isinstance(target, Device) else _MOVER
 
 
-def insert_transfers(program: Program, devices: dict[Node, Device]) -> dict[Value, Value]:
+def insert_transfers(
+    program: Program, devices: dict[Node, Device], results_stay: bool = False
+) -> dict[Value, Value]:
     """Rewrite the nodes to use replicas in their own device's memory, and add them to `devices`.
 
-    Outputs end where the first input is, and what is changed in place ends where it began. Give the
-    replicas of constants, each with its source: those are filled once.
+    Outputs end where the first input is, unless they stay where they are made. What is changed in
+    place ends where it began. Give the replicas of constants, each with its source: those are
+    filled once.
     """
     uses = Uses(program)
     replicas: dict[Value, dict[Allocator | None, Value]] = {}
@@ -85,7 +88,9 @@ def insert_transfers(program: Program, devices: dict[Node, Device]) -> dict[Valu
             fetch(storage, storage.home)
     results_home = program.inputs[0].home if program.inputs else None
     program.outputs = [
-        fetch(value, results_home) if value.storage in uses.writer else value
+        fetch(value, value.storage.home if results_stay else results_home)
+        if value.storage in uses.writer
+        else value
         for value in program.outputs
     ]
     program.nodes = nodes

@@ -5,7 +5,7 @@ Whatever only a real GPU can run is here.
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -31,6 +31,9 @@ class Gpu:
     shared_bytes = 99 << 10
     """The most shared memory that a program may have."""
     total_bytes = 0
+
+    def __init__(self) -> None:
+        self.constants: dict[Hashable, torch.Tensor] = {}
 
     def free_bytes(self) -> int:
         return available_memory()
@@ -69,6 +72,7 @@ class Gpu:
 
 class RealGpu(Gpu):
     def __init__(self, index: int) -> None:
+        super().__init__()
         if index >= (count := torch.cuda.device_count()):
             reason = "" if torch.version.cuda else " This build of PyTorch has no CUDA."
             raise DeviceError(f"There is no cuda:{index}: PyTorch sees {count} GPUs.{reason}")
@@ -80,6 +84,7 @@ class RealGpu(Gpu):
         self.shared_bytes = card.shared_memory_per_block_optin
         self._stream, self._capturing = (torch.cuda.Stream(self.place) for _ in range(2))
         self._capture_lock = threading.Lock()
+        self._first_graph: torch.cuda.CUDAGraph | None = None
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
@@ -107,11 +112,14 @@ class RealGpu(Gpu):
         graph = torch.cuda.CUDAGraph()
         # On a stream of its own, since other threads may be queueing on the main one.
         with self._capture_lock, torch.cuda.stream(self._capturing):
-            graph.capture_begin(capture_error_mode="thread_local")
+            # Graphs run one at a time, so they share their scratch, which the first keeps alive.
+            pool = self._first_graph and self._first_graph.pool()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
+            self._first_graph = self._first_graph or graph
         return graph.replay
 
     @contextmanager

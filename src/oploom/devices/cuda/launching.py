@@ -1,13 +1,15 @@
 """What an entry of the device's table is, and what it launches its kernels with."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, is_dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 
-from oploom.devices.cuda.gpu import Gpu
+from oploom.devices.cuda.gpu import IS_INTERPRETED, Gpu
 from oploom.graph import Node
 from oploom.runtime import Implementation
 from oploom.tensor import Array
@@ -34,6 +36,11 @@ class Launcher:
         self.constants: set[int] = set()
         """The `id` of each operand that no kernel writes."""
         self._staged: list[torch.Tensor] = []
+        self._tables = 0
+
+    def restart(self) -> None:
+        """Before the same work is queued again. A capture could not pin memory for its tables."""
+        self._tables = 0
 
     def run(self, kernel: Any, grid: Sequence[int], *arguments: Any, **options: Any) -> None:
         """Launch a Triton kernel, unless its grid is empty.
@@ -44,6 +51,8 @@ class Launcher:
         if "OVERLAP" in kernel.arg_names:
             overlaps = self.gpu.capability >= (9, 0)
             options |= {"OVERLAP": overlaps, "launch_pdl": overlaps}
+        if not IS_INTERPRETED:
+            arguments = tuple(_for_compiler(a) if is_dataclass(a) else a for a in arguments)
         if math.prod(grid):
             self.gpu.launch(kernel, tuple(grid), *arguments, **options)
 
@@ -53,15 +62,31 @@ class Launcher:
     def table(self, numbers: Array) -> torch.Tensor:
         """A copy on the card of a small array, such as the addresses and sizes of a batch."""
         source = torch.from_numpy(numbers)
-        staged = self.gpu.pinned(numbers.nbytes).view(source.dtype).view(source.shape)
-        self._staged.append(staged.copy_(source))  # A replay reads it again.
+        if self._tables == len(self._staged):
+            self._staged.append(self.gpu.pinned(numbers.nbytes).view(source.dtype))
+        staged = self._staged[self._tables].view(source.shape).copy_(source)
+        self._tables += 1
         return self.scratch(*source.shape, dtype=source.dtype).copy_(staged, non_blocking=True)
+
+    def constant(self, key: Hashable, make: Callable[..., Array]) -> torch.Tensor:
+        """An array that is copied to the card once, and kept."""
+        if key not in self.gpu.constants:
+            self.gpu.constants.setdefault(key, torch.from_numpy(make()).to(self.gpu.place))
+        return self.gpu.constants[key]
 
     def length(self, operand: torch.Tensor) -> torch.Tensor:
         """One int32 on the card: how many of the operand's rows this call has."""
         if (known := self.lengths.get(id(operand))) is not None:
             return known
         return self.table(torch.tensor([len(operand)], dtype=torch.int32).numpy())
+
+
+@cache
+def _for_compiler(sizes: Any) -> Any:
+    """Triton's compiler computes only with numbers that are wrapped, even inside a constexpr."""
+    if not is_dataclass(sizes) or isinstance(sizes, type):
+        return sizes
+    return replace(sizes, **{k: tl.constexpr(_for_compiler(v)) for k, v in vars(sizes).items()})
 
 
 @dataclass(frozen=True, slots=True)

@@ -116,6 +116,7 @@ class Segment:
 
     def _launch(self, recording: _Recording, seconds: list[float] | None) -> None:
         launcher, staged = recording.launcher, recording.staged
+        launcher.restart()
         lengths = launcher.scratch(len(recording.sizes), dtype=torch.int32)
         lengths.view(torch.uint8).copy_(staged[: recording.lengths.nbytes], non_blocking=True)
         length_of = dict(zip(recording.sizes, lengths.split(1), strict=False))

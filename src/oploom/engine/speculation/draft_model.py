@@ -80,7 +80,8 @@ class DraftModel:
         for row, draft in enumerate(chunks):
             # It runs the same race as the reply, so they agree as often as can be.
             draft.reply.sampler.add_choices(choices, row, draft.guesses, (), len(draft.guesses))
-        logits, tokens = self._runner.sample(list(chunks.values()), choices)
+        logits = self._runner.step(list(chunks.values()))
+        tokens = self._runner.choose(logits, choices)
         for draft, chunk in chunks.items():
             if not draft.guesses:
                 self._state.advance(draft.sequence, len(chunk.tokens))

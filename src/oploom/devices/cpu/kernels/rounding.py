@@ -21,13 +21,12 @@ from oploom.devices.cpu.kernels.packing import WeightRows
 from oploom.devices.cpu.kernels.quantize import bfloat16_above
 from oploom.devices.cpu.kernels.rotation import rotation_gain
 from oploom.devices.cpu.targets import Target
+from oploom.ops.encoded import PEAK_OVERSHOOTS
 from oploom.tensor import BFLOAT16, TensorType
 from oploom.tensor.encodings import ENCODINGS, row_bytes
 
 ROT4 = ENCODINGS["rot4"]
 
-# Where a group's largest weight may land. Beyond -8 it is clipped, but the rest gain.
-_PEAK_CODES = (-7.0, -7.4, -7.7, -8.0, -8.3, -8.6, -9.0)
 _GROUPS = ROT4.block // STEP
 _GROUP_BYTES = 1 + STEP // 2
 
@@ -81,8 +80,8 @@ def _best_step(x: Value) -> Value:
     unit = x * _inverse(peak)
     best = Var(0.0)
     explained = Var(0.0)
-    for code in _PEAK_CODES:
-        codes = _codes(unit * code).to(F32)
+    for beyond in PEAK_OVERSHOOTS:
+        codes = _codes(unit * -(8 + beyond)).to(F32)
         overlap = sum_lanes(codes * unit)
         step = overlap / sum_lanes(codes * codes)
         best.value = select(overlap * step > explained.value, step, best.value)

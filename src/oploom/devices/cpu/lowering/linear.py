@@ -16,7 +16,7 @@ from oploom.devices.cpu.lowering.copies import split
 from oploom.devices.cpu.lowering.products import product
 from oploom.graph import Node, Value
 from oploom.ops.encoded import DecodeBlocks
-from oploom.ops.fused import FusedLinear
+from oploom.ops.fused import as_fused
 from oploom.tensor import BFLOAT16, TensorType
 from oploom.tensor.encodings import ENCODINGS
 
@@ -41,14 +41,8 @@ def choose_strip(
     return Strip(Depth(products, width), biased)
 
 
-def _fused(node: Node) -> FusedLinear:
-    return (
-        node.op if isinstance(node.op, FusedLinear) else FusedLinear(biased=len(node.inputs) == 3)
-    )
-
-
 def _is_worth_packing(node: Node) -> bool:
-    roles = _fused(node).roles(node.inputs)
+    roles = as_fused(node.op, len(node.inputs)).roles(node.inputs)
     is_constant = all(value.is_constant for value in [*roles.weights, *roles.biases])
     return is_constant or roles.x.type.dim is not None
 
@@ -56,7 +50,7 @@ def _is_worth_packing(node: Node) -> bool:
 def _linear(node: Node, settings: Settings) -> list[Node]:
     if not _is_worth_packing(node):
         return [product(ops.MatMulTransB(), node)]
-    op, nodes = _fused(node), list[Node]()
+    op, nodes = as_fused(node.op, len(node.inputs)), list[Node]()
     roles = op.roles(node.inputs)
     weights, biases, norm, first = (
         [*roles.weights],

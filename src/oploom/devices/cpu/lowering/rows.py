@@ -25,7 +25,7 @@ from oploom.devices.cpu.lowering.base import (
     with_numbers,
 )
 from oploom.graph import Node
-from oploom.ops.encoded import DecodeBlocks
+from oploom.ops.encoded import has_description
 from oploom.ops.rotary import RotatePosition
 from oploom.runtime.guards import CheckIndices
 
@@ -77,10 +77,6 @@ def _has_whole_groups(node: Node) -> bool:
     return node.op.group % LANES == 0 or node.op.group >= node.op.width
 
 
-def _is_described(node: Node) -> bool:
-    return isinstance(node.op, DecodeBlocks) and node.op.described is not None
-
-
 _ELEMENTS = one_kernel(lambda op, node: with_numbers(node, MapElements(op.name), vars(op)))
 
 TABLE = {
@@ -89,7 +85,9 @@ TABLE = {
     "ApplyLognAttn": one_kernel(_logn),
     "AttentionMask": one_kernel(_mask, can_run=lambda node: has_small_masks(node.input_types[1:])),
     "CheckIndices": one_kernel(_check),
-    "DecodeBlocks": one_kernel(lambda op, node: DecodeRows(op.described), can_run=_is_described),
+    "DecodeBlocks": one_kernel(
+        lambda op, node: DecodeRows(op.described), can_run=lambda node: has_description(node.op)
+    ),
     "Dequantize": one_kernel(lambda op, node: DequantizeRows(op.group), can_run=_has_whole_groups),
     "Embedding": one_kernel(lambda op, node: PickRows()),
     "GatherRows": one_kernel(lambda op, node: PickRows()),
