@@ -147,7 +147,7 @@ def main() -> None:
         if failed := [name for name, fault in faults.items() if fault]:
             raise OploomError(f"These differ from the reference (see {options.json}): {failed}")
         progress(f"All {len(faults)} conformance checks pass.")
-    limits, figures = measure_limits(gpu), list[Figure]()
+    limits, figures = measure_limits(find_device("cuda")), list[Figure]()
     for name in options.models:
         figures += time_model(name, options, limits)
         record(limits=asdict(limits), figures=[*map(asdict, figures)])

@@ -51,6 +51,7 @@ class ScriptedRunner(Memory):
 
     vocab_size = VOCAB_SIZE
     weight_bytes = 1000
+    queues_steps = False
     limits = StepLimits(tokens=8, outputs=3, mixed_tokens=4)
     choose = Runner.choose
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from oploom.cli import flags, terminal
@@ -11,6 +12,7 @@ from oploom.errors import RequestError
 
 if TYPE_CHECKING:
     from oploom.api import Model
+    from oploom.engine.runner import Runner
 
 SUMMARY = "Measure prefill and decode speed, beside this machine's limits."
 
@@ -53,7 +55,6 @@ def _measure(model: Model, prompt_tokens: int, decode_tokens: int, rounds: int) 
     from random import Random
     from statistics import median
 
-    from oploom.devices.cpu.limits import measure_limits
     from oploom.engine.prompts import check_length
 
     check_length(prompt_tokens, model.context)
@@ -71,7 +72,8 @@ def _measure(model: Model, prompt_tokens: int, decode_tokens: int, rounds: int) 
         decodes.append(time_reply(1, decode_tokens + 1).decode or 0.0)
 
     runner = model.runner
-    limits = measure_limits(runner.threads)
+    limits = _limits(runner)
+    read_limit, arithmetic_limit = limits.values()
     gops = median(prefills) * runner.linear_ops_per_token / 1e9
     gb_per_s = median(decodes) * runner.weight_bytes / 1e9
     return {
@@ -84,16 +86,28 @@ def _measure(model: Model, prompt_tokens: int, decode_tokens: int, rounds: int) 
             "tokens": prompt_tokens,
             "tokens_per_s": median(prefills),
             "gops": gops,
-            "share_of_limit": gops / limits.int8_gops,
+            "share_of_limit": gops / arithmetic_limit,
         },
         "decode": {
             "tokens": decode_tokens,
             "tokens_per_s": median(decodes),
             "gb_per_s": gb_per_s,
-            "share_of_limit": gb_per_s / limits.read_gb_per_s,
+            "share_of_limit": gb_per_s / read_limit,
         },
-        "limits": {"int8_gops": limits.int8_gops, "read_gb_per_s": limits.read_gb_per_s},
+        "limits": limits,
     }
+
+
+def _limits(runner: Runner) -> dict[str, float]:
+    """Those of the GPU, if the whole model is on one, and otherwise the CPU's."""
+    if [device.type for device in runner.devices] == ["cuda"]:
+        from oploom.devices.cuda import limits as cuda_limits
+
+        return asdict(cuda_limits.measure_limits(runner.devices[0]))
+
+    from oploom.devices.cpu.limits import measure_limits
+
+    return asdict(measure_limits(runner.threads))
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -113,7 +127,7 @@ def _show(report: dict[str, Any]) -> None:
     terminal.table(
         ["", "tokens", "tokens/s", "achieved", "machine's limit", "share"],
         [
-            row("prefill", "gops", "int8_gops", "GOPS"),
+            row("prefill", "gops", [*report["limits"]][-1], "GOPS"),
             row("decode", "gb_per_s", "read_gb_per_s", "GB/s"),
         ],
     )

@@ -13,6 +13,7 @@ from oploom.engine.sampling import Choices
 from oploom.engine.scheduler import Chunk, Scheduler
 from oploom.engine.speculation import Speculator
 from oploom.errors import GenerationError, OploomError
+from oploom.ops.sampling import FAILED
 
 
 @dataclass(slots=True)
@@ -37,6 +38,13 @@ class Batcher:
         self._speculator = Speculator(runner, draft)
         self._counts = counts
         self._masks: dict[Job, list[bytes]] = {}
+        # A draft model would have to wait for the step that it is to guess for.
+        self._runs_ahead = runner.queues_steps and draft is None
+        self._ahead: tuple[dict[Job, Chunk], Logits] | None = None
+
+    def drop_step_ahead(self) -> None:
+        """Before anyone else uses the runner. The step is run again when it is due."""
+        self._ahead = None
 
     def end(self, job: Job, error: Exception | None = None, is_sound: bool = True) -> None:
         # The pages are free before the reader hears of it.
@@ -45,6 +53,19 @@ class Batcher:
         job.end(error)
 
     def step(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead and (replies := [j for j in ahead[0] if isinstance(j, Reply) and not j.is_done]):
+            # It is too late for guesses. If some are worth making, the next step waits for them.
+            self._run(*ahead, may_run_ahead=not self._speculator.guess(replies))
+            chunks = ahead[0]
+        else:
+            chunks = self._schedule_and_run()
+        self._counts.steps += 1
+        for job in chunks:
+            if job.results:
+                job.notify()
+
+    def _schedule_and_run(self) -> dict[Job, Chunk]:
         chunks = self.scheduler.schedule()
         self._runner.copy_pages(self.state.copies)
         replies = [
@@ -60,14 +81,11 @@ class Batcher:
         for reply in replies:
             if reply.constraint or reply in guesses:
                 self._extend(reply, guesses.get(reply, []), chunks)
-        self._counts.steps += 1
-        self._run(chunks)
+        self._run(chunks, may_run_ahead=is_decoding and not guesses)
         if is_decoding:
             rows = sum(len(chunk.tokens) for chunk in chunks.values())
             self._speculator.costs.observe(len(replies), rows, perf_counter() - started)
-        for job in chunks:
-            if job.results:
-                job.notify()
+        return chunks
 
     def _extend(self, reply: Reply, guesses: list[int], chunks: dict[Job, Chunk]) -> None:
         if reply.constraint:
@@ -82,14 +100,22 @@ class Batcher:
             guesses = guesses[: len(masks) - 1]
         self.scheduler.extend(reply, guesses)
 
-    def _run(self, chunks: dict[Job, Chunk]) -> None:
+    def _run(
+        self, chunks: dict[Job, Chunk], logits: Logits | None = None, may_run_ahead: bool = False
+    ) -> None:
+        """With `logits`, the step is under way already, and some of its jobs may have ended."""
         try:
-            logits = self._runner.step(list(chunks.values()))
-            chosen = self._runner.choose(logits, self._choices(chunks))
+            if logits is None:
+                logits = self._runner.step(list(chunks.values()))
+            choices = self._choices(chunks)
+            following = self._following(chunks) if may_run_ahead and self._runs_ahead else {}
+            chosen = self._runner.choose(logits, choices)
+            if following and FAILED not in chosen:
+                self._run_ahead(following, [job for job in chunks if not job.is_done], chosen)
         except Exception as error:
             # A step can be repeated, so each job gets one of its own to show which is at fault.
             for job, chunk in chunks.items():
-                if len(chunks) > 1:
+                if len(chunks) > 1 and not job.is_done:
                     self._run({job: chunk})
                 else:
                     self.end(job, _for_user(error), is_sound=False)
@@ -97,19 +123,45 @@ class Batcher:
 
         row = choice = 0
         for job, chunk in chunks.items():
-            count = max(0, len(chunk.tokens) - job.remaining + 1) if isinstance(job, Reply) else 0
-            try:
-                self._hand_out(job, chunk, logits, row, chosen[choice : choice + count])
-            except Exception as error:
-                self.end(job, _for_user(error), is_sound=False)
+            if not job.is_done:
+                beyond = len(chunk.tokens) - job.remaining
+                count = max(0, beyond + 1) if isinstance(job, Reply) else 0
+                try:
+                    self._hand_out(job, chunk, logits, row, chosen[choice : choice + count])
+                except Exception as error:
+                    self.end(job, _for_user(error), is_sound=False)
+                choice += count
             row += chunk.outputs
-            choice += count
+
+    def _following(self, chunks: dict[Job, Chunk]) -> dict[Job, Chunk]:
+        """The next step of plain decoding, but for its tokens, unless anything else is due."""
+        following = {}
+        if self.scheduler.waiting or any(job not in chunks for job in self.scheduler.running):
+            return {}
+        for job, chunk in chunks.items():
+            if isinstance(job, Reply) and not job.is_done:
+                # The next step overwrites the logits, and has no room for forced tokens.
+                if job.options.logprobs is not None or job.constraint:
+                    return {}
+                if job.most_guesses:
+                    if not self.state.reserve(job, chunk.start + 2):
+                        return {}
+                    following[job] = Chunk([], chunk.start + 1, job.pages, 1)
+        return following
+
+    def _run_ahead(self, chunks: dict[Job, Chunk], jobs: list[Job], tokens: list[int]) -> None:
+        """Start the next step, so that the device works while this one's tokens are handed out."""
+        for job, token in zip(jobs, tokens, strict=True):
+            if job in chunks:
+                chunks[job].tokens.append(token)
+        self._masks.clear()
+        self._ahead = chunks, self._runner.step(list(chunks.values()))
 
     def _choices(self, chunks: dict[Job, Chunk]) -> Choices:
         choices, row = Choices(), 0
         for job, chunk in chunks.items():
             row += chunk.outputs
-            if isinstance(job, Reply) and len(chunk.tokens) >= job.remaining:
+            if isinstance(job, Reply) and not job.is_done and len(chunk.tokens) >= job.remaining:
                 guesses = chunk.tokens[job.remaining :]
                 masks = self._masks.get(job, ())
                 job.sampler.add_choices(choices, row - 1 - len(guesses), guesses, masks)

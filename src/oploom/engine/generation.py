@@ -173,6 +173,7 @@ class Engine:
         scheduler = self._batcher.scheduler
         while not self._is_closed:
             while self._errands:
+                self._batcher.drop_step_ahead()
                 self._errands.popleft()()
             # Counted first: a job that is cancelled by now has also arrived by now.
             cancelled = len(self._cancelled)

@@ -19,7 +19,7 @@ from oploom.host import disk_cache
 from oploom.models import build_decoder
 from oploom.models.decoder import Decoder
 from oploom.ops import PAGE_TOKENS, Linear, Operator, PagedAttention
-from oploom.runtime import Device, Executor, Plan
+from oploom.runtime import Device, Plan
 from oploom.tensor import FLOATS, Array, TensorType
 
 CLOSED = "The model is closed. Load it again to use it."
@@ -42,11 +42,13 @@ class Runner:
     ) -> None:
         executor = executor_for(device, threads)
         first = executor.devices[0]
-        self.device_name = ", ".join(each.name for each in executor.mapped) or first.name
+        self.devices = executor.mapped or [first]
+        self.queues_steps = all(each.queues_work for each in self.devices)
+        self.device_name = ", ".join(each.name for each in self.devices)
         self.threads = max(each.threads for each in executor.devices)
-        self.quant = _default_quant(executor, checkpoint) if quant == "auto" else quant
+        self.quant = _default_quant(self.devices, checkpoint) if quant == "auto" else quant
         executor.offering(self.quant)
-        tokens = min(each.step_tokens for each in executor.mapped or [first])
+        tokens = min(each.step_tokens for each in self.devices)
         self.limits = StepLimits(tokens, outputs=max(128, tokens // 16), mixed_tokens=tokens // 4)
 
         decoder = _decoder_of(checkpoint)
@@ -186,8 +188,7 @@ def _budget(
     return plan_memory([host, *own.values()], wishes, is_roomy)
 
 
-def _default_quant(executor: Executor, checkpoint: Checkpoint) -> str:
-    devices = executor.mapped or executor.devices[:1]
+def _default_quant(devices: list[Device], checkpoint: Checkpoint) -> str:
     if checkpoint.as_stored:
         return "stored" if any("stored" in each.quants for each in devices) else "none"
     return next((each.quants[0] for each in devices if each.quants[0] != "none"), "none")

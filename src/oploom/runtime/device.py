@@ -47,6 +47,8 @@ class Device:
     quants: tuple[str, ...] = ("none",)
     """The weight formats that it offers, its choice for models first."""
     has_host_memory = True
+    queues_work = False
+    """Whether a segment returns before its kernels have run. Copies to the host wait for them."""
 
     @property
     def name(self) -> str:

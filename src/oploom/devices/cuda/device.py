@@ -28,6 +28,7 @@ class CudaDevice(Device):
     operators: Mapping[str, Implementation | PythonKernel] = TABLE
     quants = ("none", "int8", "int4", "stored")
     has_host_memory = False
+    queues_work = True
 
     def __init__(self, index: int = 0) -> None:
         self.ids = [index]

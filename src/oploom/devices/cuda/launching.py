@@ -54,7 +54,7 @@ class Launcher:
         if not IS_INTERPRETED:
             arguments = tuple(_for_compiler(a) if is_dataclass(a) else a for a in arguments)
         if math.prod(grid):
-            self.gpu.launch(kernel, tuple(grid), *arguments, **options)
+            self.gpu.launch(kernel, tuple(grid), *arguments, enable_fp_fusion=True, **options)
 
     def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.gpu.place)

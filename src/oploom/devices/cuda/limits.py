@@ -6,8 +6,10 @@ from statistics import median
 
 import torch
 
-from oploom.devices.cuda.gpu import Gpu
+from oploom.devices.cuda.device import CudaDevice
+from oploom.devices.cuda.gpu import IS_INTERPRETED, Gpu
 from oploom.devices.cuda.memory import explained
+from oploom.runtime import Device
 
 _ROUNDS = 9
 
@@ -19,8 +21,10 @@ class GpuLimits:
     bfloat16_gops: float
 
 
-def measure_limits(gpu: Gpu, size: int = 8192) -> GpuLimits:
-    """Medians of a few runs on matrices of `size` rows and columns."""
+def measure_limits(device: Device) -> GpuLimits:
+    """Medians of a few runs on large matrices."""
+    assert isinstance(device, CudaDevice)
+    gpu, size = device.gpu, 64 if IS_INTERPRETED else 8192
     with explained(gpu):
         source = torch.randn(4, size, size, dtype=torch.bfloat16, device=gpu.place)
         target = torch.empty_like(source)

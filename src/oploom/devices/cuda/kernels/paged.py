@@ -9,8 +9,8 @@ import triton.language as tl
 
 from oploom.devices.cuda.kernels.common import await_inputs, dot, narrowed
 from oploom.devices.cuda.launching import Launcher
-from oploom.ops import PAGE_TOKENS, PagedAttention
-from oploom.ops.fused import unrotated
+from oploom.ops import PAGE_TOKENS
+from oploom.ops.fused import Rotated
 
 LARGEST_HEAD = 256
 LARGEST_GROUP = 64
@@ -44,24 +44,32 @@ def attend_pages(launcher: Launcher, op: Any, cache: torch.Tensor, *operands: to
     group, padded, length = heads // kv_heads, _padded(size), launcher.length(q)
     is_roomy = gpu.shared_bytes >= 1280 * padded
     rows, together, starts, tiles = _padded(group), 1, None, tokens
+    scale: float | None = (op.paged if isinstance(op, Rotated) else op).scale * math.log2(math.e)
     if tokens > _FEW_TOKENS * len(table):
-        rows = 128 if is_roomy and padded <= 128 else 64
+        # A large tile has too few registers to turn its own queries.
+        ready = launcher.scratch(*q.shape, dtype=torch.float16)
+        sizes = heads, size, triton.next_power_of_2(heads), padded
+        launcher.run(_prepare, [tokens], q, ready, scale, *_rotation(angles), *sizes, num_warps=8)
+        q, scale, angles = ready, None, []
+        rows = 128 if is_roomy and gpu.capability >= (9, 0) else 64
         together, starts = rows // group, launcher.scratch(tokens + 2, dtype=torch.int32)
         tiles = min(tokens, triton.cdiv(tokens, together) + len(table) - 1)
         launcher.run(_find_tiles, [1], sequences, length, starts, together)
+    # Before Hopper, both sides of a product lie in registers.
+    keys = PAGE_TOKENS // 2 if rows * padded > 4096 and rows < 128 else PAGE_TOKENS
     splits = max(1, min(2 * gpu.processors // max(tiles * kv_heads, 1), _MOST_SPLITS.value))
     partials = launcher.scratch(tokens, heads, splits, padded + 4) if splits > 1 else None
-    attention = unrotated(op)
-    assert isinstance(attention, PagedAttention)
     launcher.run(
         _attend,
         [tiles * kv_heads, splits],
         *(cache, q, positions, sequences, table, length, starts, partials, out),
-        attention.scale * math.log2(math.e),
+        scale,
         *_rotation(angles),
-        *(table.shape[1], kv_heads, group, size, rows, padded),
-        num_warps=8 if rows * padded > 8192 else 4,
-        num_stages=3 if is_roomy else 2 if padded <= 128 else 1,
+        *(table.shape[1], kv_heads, group, size, keys, rows, padded),
+        num_warps=max(4, rows // 16),
+        # Left to itself, the assembler may spill to fit one more program.
+        maxnreg=168 if rows * padded <= 2048 else 255,
+        num_stages=3 if is_roomy else 2,
     )
     if partials is not None:
         launcher.run(_merge, [tokens * heads], partials, out, splits, size, padded)
@@ -138,6 +146,27 @@ def _write(
 
 
 @triton.jit
+def _prepare(
+    q: tl.tensor,
+    out: tl.tensor,
+    SCALE: tl.constexpr,
+    angles: tl.tensor,
+    PAIRS: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PADDED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    head, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    at = (token * HEADS + head) * SIZE
+    turned = _turned(q + at, token, head < HEADS, angles, PAIRS, SIZE, PADDED)
+    tl.store(out + at + channel, _halved(turned * SCALE), (head < HEADS) & (channel < SIZE))
+
+
+@triton.jit
 def _find_tiles(
     sequences: tl.tensor,
     length: tl.tensor,
@@ -170,24 +199,25 @@ def _attend(
     starts: tl.tensor,
     partials: tl.tensor,
     out: tl.tensor,
-    scale: tl.float32,
+    SCALE: tl.constexpr,
     angles: tl.tensor,
     PAIRS: tl.constexpr,
     PAGES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     kv_head, split, splits = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.num_programs(1)
-    row, channel = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
     tiles = tl.load(length if starts is None else starts)
     # One turn each, unless a sequence's tokens are scattered. The last tiles have the most keys.
-    turn = tl.program_id(0) // KV_HEADS
-    while turn < tiles:
+    turns = tl.num_programs(0) // KV_HEADS
+    for turn in tl.range(tl.program_id(0) // KV_HEADS, tiles, turns, disable_licm=True):
+        row, channel = tl.arange(0, ROWS), tl.arange(0, PADDED)[None, :]
         first, stop = tiles - 1 - turn, tiles - turn
         if starts is not None:
             first, stop = tl.load(starts + 1 + first), tl.load(starts + 1 + stop)
@@ -196,26 +226,28 @@ def _attend(
         pages = table + tl.load(sequences + first) * PAGES
         head = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
         is_valid = (first + row // GROUP < stop)[:, None]
-        turned = _turned(
-            q + head[:, None] * SIZE, token[:, None], is_valid, angles, PAIRS, SIZE, PADDED
-        )
-        queries = _halved(turned * scale)
+        heads = q + head[:, None] * SIZE
+        if SCALE is None:
+            queries = tl.load(heads + channel, channel < SIZE, 0)
+        else:
+            turned = _turned(heads, token[:, None], is_valid, angles, PAIRS, SIZE, PADDED)
+            queries = _halved(turned * SCALE)
 
         last = tl.max(position)
-        share = last // _PAGE // splits + 1
-        low, high = split * share, tl.minimum((split + 1) * share, last // _PAGE + 1)
-        whole = tl.maximum(low, tl.minimum((tl.min(position) + 1) // _PAGE, high))
+        share = last // KEYS // splits + 1
+        low, high = split * share, tl.minimum((split + 1) * share, last // KEYS + 1)
+        whole = tl.maximum(low, tl.minimum((tl.min(position) + 1) // KEYS, high))
         peak = tl.full([ROWS], -1e30, tl.float32)
         weight = tl.zeros([ROWS], tl.float32)
         total = tl.zeros([ROWS, PADDED], tl.float32)
-        mine = cache + kv_head * (2 * _PAGE * SIZE)
-        for page in range(low, whole):
-            keys = mine + tl.load(pages + page).to(tl.int64) * (KV_HEADS * 2 * _PAGE * SIZE)
-            peak, weight, total = _add_page(queries, keys, None, None, peak, weight, total, SIZE)
-        for page in tl.range(whole, high, num_stages=1):
-            keys = mine + tl.load(pages + page).to(tl.int64) * (KV_HEADS * 2 * _PAGE * SIZE)
-            seen, written = position - page * _PAGE, last - page * _PAGE
-            peak, weight, total = _add_page(queries, keys, seen, written, peak, weight, total, SIZE)
+        mine, key = cache + kv_head * (2 * _PAGE * SIZE), tl.arange(0, KEYS)
+        for block in range(low, whole):
+            keys = _keys(mine, pages, block, key, KV_HEADS, SIZE)
+            peak, weight, total = _add(queries, keys, None, None, peak, weight, total, SIZE)
+        for block in tl.range(whole, high, num_stages=1):
+            keys, at = _keys(mine, pages, block, key, KV_HEADS, SIZE), key + block * KEYS
+            seen, written = at[None, :] <= position[:, None], at[:, None] <= last
+            peak, weight, total = _add(queries, keys, seen, written, peak, weight, total, SIZE)
 
         if partials is None:
             result = narrowed(total / weight[:, None], out.dtype.element_ty)
@@ -225,13 +257,27 @@ def _attend(
             tl.store(record + channel, total, is_valid)
             tl.store(record + PADDED, peak[:, None], is_valid)
             tl.store(record + PADDED + 1, weight[:, None], is_valid)
-        turn += tl.num_programs(0) // KV_HEADS
 
 
 @triton.jit
-def _add_page(
+def _keys(
+    cache: tl.tensor,
+    pages: tl.tensor,
+    block: tl.tensor,
+    key: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """A column with the addresses of some keys of one page."""
+    first = block * key.numel
+    page = cache + tl.load(pages + first // _PAGE).to(tl.int64) * (HEADS * 2 * _PAGE * SIZE)
+    return page + first % _PAGE * SIZE + key[:, None] * SIZE
+
+
+@triton.jit
+def _add(
     queries: tl.tensor,
-    page: tl.tensor,
+    addresses: tl.tensor,
     seen: tl.tensor,
     written: tl.tensor,
     peak: tl.tensor,
@@ -239,15 +285,15 @@ def _add_page(
     total: tl.tensor,
     SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`seen` is each query's last key and `written` the page's, unless all see all of it."""
-    key, channel = tl.arange(0, _PAGE), tl.arange(0, queries.shape[1])[None, :]
-    at, is_held = page + key[:, None] * SIZE + channel, channel < SIZE
+    """Add some keys to the sums. The two masks are None if every query sees them all."""
+    channel = tl.arange(0, queries.shape[1])[None, :]
+    at, is_held = addresses + channel, channel < SIZE
     if written is not None:
-        is_held = is_held & (key[:, None] <= written)
+        is_held = is_held & written
     keys, values = tl.load(at, is_held, 0), tl.load(at + _PAGE * SIZE, is_held, 0)
-    scores = dot(queries, tl.trans(keys), tl.zeros([queries.shape[0], _PAGE], tl.float32))
+    scores = dot(queries, tl.trans(keys), tl.zeros([queries.shape[0], keys.shape[0]], tl.float32))
     if seen is not None:
-        scores = tl.where(key[None, :] <= seen[:, None], scores, -float("inf"))
+        scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1))
     odds, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
     total = dot(odds.to(tl.float16), values, total * fading[:, None])
