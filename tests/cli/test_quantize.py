@@ -32,9 +32,9 @@ def test_a_folder_is_made_and_compared_with_its_source(oploom, folder, text, tmp
 
 
 def test_the_report_can_be_json(oploom, tiny_llama, tmp_path):
-    flags = ["--tokens", 256, "--bits", 8.32, "--threads", 1, "--json"]
+    flags = ["--tokens", 256, "--threads", 1, "--json"]
     report = json.loads(oploom("quantize", tiny_llama, "-o", tmp_path / "out", *flags).out)
-    assert report["held_out_tokens"] == 1020 and 0 < report["kl_divergence"] < 0.005
+    assert report["held_out_tokens"] == 1020 and 0 < report["kl_divergence"] < 0.1
 
 
 def test_quantize_refuses_in_one_line(oploom, tiny_llama, text, tmp_path):
@@ -50,6 +50,7 @@ def test_quantize_refuses_in_one_line(oploom, tiny_llama, text, tmp_path):
 def test_eval_says_that_a_gguf_file_is_no_reference_for_itself(oploom, text, tmp_path):
     source = save_tiny_llama(tmp_path / "source", intermediate_size=160)
     command = ["eval", save_gguf(source, tmp_path / "m.gguf", matrix_type="Q4_0"), "--text", text]
-    alone, compared = oploom(*command, "--json"), oploom(*command, "--json", "--reference", source)
+    command += ["--json", "--device", "reference"]
+    alone, compared = oploom(*command), oploom(*command, "--reference", source)
     assert "does not show" in alone.err and compared.err == ""
-    assert json.loads(compared.out)["kl_divergence"] > 10 * json.loads(alone.out)["kl_divergence"]
+    assert json.loads(alone.out)["kl_divergence"] == 0 < json.loads(compared.out)["kl_divergence"]

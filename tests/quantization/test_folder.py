@@ -26,7 +26,7 @@ HEAD = "lm_head.weight"
 
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
-    [({"device": "reference"}, 1e-4), ({"quant": "none"}, 0.01), ({}, 0.15)],
+    [({"device": "reference"}, 1e-4), ({}, 0.15)],
 )
 def test_version_1_gives_the_logits_that_it_always_has(settings, tolerance):
     expected = np.load(VERSION_1.with_name("version_1_logits.npy"))

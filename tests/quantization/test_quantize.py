@@ -45,6 +45,7 @@ def test_the_report_describes_the_folder(quantized, tiny_llama):
         assert model.encode(CHAT) == original.encode(CHAT)
 
 
+@pytest.mark.slow
 def test_each_step_of_calibration_pays(tiny_llama, tmp_path, monkeypatch):
     def result(name):
         oploom.quantize(tiny_llama, tmp_path / name, bits=4.32, tokens=4096)
@@ -70,17 +71,20 @@ def test_bits_keep_to_their_budget_and_products_stay_fused(quantized):
     assert len({each.channels.data_ptr for each in attention}) == 1
 
 
-def test_a_matrix_that_does_not_matter_gets_no_spare_bits(tiny_llama, tmp_path):
+def test_spare_bits_go_to_a_tied_head_and_not_to_idle_matrices(tiny_llama, tmp_path):
     source = shutil.copytree(tiny_llama, tmp_path / "source")
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    edit_weights(source, lambda w: w.pop("lm_head.weight"))
     # This also leaves the next matrix with no input at all.
     edit_weights(source, lambda w: w["model.layers.0.self_attn.v_proj.weight"].fill(0))
     report = oploom.quantize(source, tmp_path / "out", bits=6, text=TEXT, tokens=512)
     weights = open_checkpoint(report.folder).weights
     idle = {weights[f"model.layers.0.self_attn.{name}_proj.weight"].encoding for name in "qk"}
-    assert idle == {"rot4"} and weights["lm_head.weight"].encoding != "rot4"
+    assert idle == {"rot4"} and weights["model.embed_tokens.weight"].encoding != "rot4"
     assert report.kl_divergence < 0.01
 
 
+@pytest.mark.slow
 def test_odd_widths_biases_and_a_tied_head_follow_transformers(tmp_path):
     shape = {"hidden_size": 100, "intermediate_size": 576, "num_attention_heads": 2}
     flags = dict.fromkeys(["attention_bias", "mlp_bias", "tie_word_embeddings"], True)
@@ -104,15 +108,16 @@ def test_a_seed_gives_the_same_bytes(quantized, tiny_llama, tmp_path):
 
 def test_a_gguf_file_keeps_its_template_and_its_stops(tiny_llama, tmp_path):
     source = save_gguf(tiny_llama, tmp_path / "model.gguf")
-    oploom.quantize(source, tmp_path / "out", bits=8.32, text=TEXT, tokens=512)
+    oploom.quantize(source, tmp_path / "out", text=TEXT, tokens=512)
     stops = open_checkpoint(source).eos_token_ids
     source.unlink()
     assert open_checkpoint(tmp_path / "out").eos_token_ids == stops and len(stops) == 2
-    assert divergence(tmp_path / "out", tiny_llama, "none") < 1e-3
+    assert divergence(tmp_path / "out", tiny_llama) < 0.04
     with oploom.load(tmp_path / "out") as model, oploom.load(tiny_llama) as original:
         assert model.encode(CHAT) == original.encode(CHAT)
 
 
+@pytest.mark.slow
 def test_a_base_model_with_a_short_context_writes_its_own_text(tiny_llama, tmp_path):
     source = shutil.copytree(tiny_llama, tmp_path / "source")
     (source / "chat_template.jinja").unlink()

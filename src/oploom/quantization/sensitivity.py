@@ -12,9 +12,10 @@ from oploom.quantization.basis import Basis
 from oploom.quantization.matrices import floats_of
 from oploom.quantization.progress import Progress
 from oploom.quantization.walk import Stage, State, Walk, start
-from oploom.tensor import FLOAT32, Array, Tensor, Weight
+from oploom.tensor import Array, Tensor, Weight
 
-_SEQUENCES, _PROBE_PIECES = 12, 4
+_SEQUENCES = 12
+_PROBE_TOKENS = 128
 _CANDIDATES = 1
 # One matrix's error would otherwise drown in the rounding of bfloat16 activations.
 _AMPLIFICATION = 4
@@ -29,7 +30,7 @@ def measure_losses(
 
     At each set, a probe leaves the original model with that set's error, and goes on without more.
     """
-    original = start(_spliced(sequences[-_PROBE_PIECES:]))
+    original = start(_spliced(sequences[-1], sequences[len(sequences) // 2]))
     samples = [start(each) for each in sequences[:_SEQUENCES]]
     probes: list[tuple[Names, State]] = []
     # Inside a layer a state is several times larger, so the many probes rest only between layers.
@@ -55,10 +56,10 @@ def measure_losses(
     return losses
 
 
-def _spliced(sequences: Sequence[list[int]]) -> list[int]:
-    """One sequence with a stretch of each."""
-    pieces = (np.array_split(each, len(sequences))[i] for i, each in enumerate(sequences))
-    return [int(token) for piece in pieces for token in piece]
+def _spliced(first: list[int], second: list[int]) -> list[int]:
+    """The start of one sequence, then the end of another."""
+    half = min(_PROBE_TOKENS, len(first)) // 2
+    return first[:half] + second[-half:]
 
 
 def _spoiled(
@@ -80,11 +81,12 @@ def _spoiled(
 
 
 def _divergence(original: State, probe: State) -> float:
-    theirs, ours = (_logprobs(state["logits"]) for state in (original, probe))
-    return float((np.exp(theirs) * (theirs - ours)).sum(1).mean())
-
-
-def _logprobs(logits: Array) -> Array:
-    shifted: Array = logits.astype(FLOAT32) - logits.max(1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
-    return shifted
+    """KL(original || probe), row by row so that the work stays in cache."""
+    total = 0.0
+    for theirs, ours in zip(original["logits"], probe["logits"], strict=True):
+        theirs, ours = theirs - theirs.max(), ours - ours.max()
+        odds = np.exp(theirs)
+        total += (odds * (theirs - ours)).sum() / odds.sum() + np.log(
+            np.exp(ours).sum() / odds.sum()
+        )
+    return float(total) / len(probe["logits"])
