@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 import time
 from abc import ABC, abstractmethod
 from dataclasses import asdict
@@ -87,7 +88,7 @@ class OpenVino(Engine):
         except ImportError:
             raise OploomError("--openvino needs the extra: pip install -e '.[bench]'") from None
         except RuntimeError as error:
-            if "Unsupported quantization type" in str(error):
+            if re.search("Unsupported quantization type|gguf_tensor_to_f16", str(error)):
                 raise UnsupportedFileError(f"OpenVINO GenAI cannot read {gguf.name}.") from None
             raise OploomError(f"OpenVINO GenAI failed to load {gguf}: {error}") from None
 

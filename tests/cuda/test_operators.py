@@ -68,18 +68,14 @@ def test_a_batch_operator_is_one_launch(cuda, name, monkeypatch):
         first = inputs[0]
         return len(first) if isinstance(first, list) else first.shape[op.axis]
 
-    def on_card(x):
-        if isinstance(x, list):
-            return list(map(on_card, x))
-        return x if x is None else (x if isinstance(x, Tensor) else Tensor(x)).copied_to(cuda)
-
     cases = (CASES[name](Draw.seeded(seed)) for seed in range(1, 50))
     op, inputs = next(case for case in cases if entry_count(*case) > 2)
-    resident, launches, launch = on_card(inputs), [], cuda.gpu.launch
+    launches, launch = [], cuda.gpu.launch
     monkeypatch.setattr(cuda.gpu, "launch", lambda *a, **k: launches.append(launch(*a, **k)))
-    got = Plan(op, Executor([cuda]))(*resident)
+    twins = copy.deepcopy(inputs)
+    got = Plan(op, Executor([cuda]))(*inputs)
     assert len(launches) == 1
-    assert_close(got, oploom.run(op, *inputs, device="reference"))
+    assert_close(got, oploom.run(op, *twins, device="reference"))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)

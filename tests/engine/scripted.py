@@ -63,7 +63,7 @@ class ScriptedRunner(Memory):
         self.permits = threading.Semaphore(10**9)
         self.scorer = Scorer(executor_for("cpu", 1), 128)
         self._logits = np.empty((128, VOCAB_SIZE), np.float32)
-        self._chooser = Chooser(executor_for("cpu", 1), self._logits, context)
+        self._chooser = Chooser(executor_for("cpu", 1), self._logits)
         self._script, self._pages = script, pages
 
     def new_state(self):

@@ -135,7 +135,7 @@ class Batcher:
 
     def _following(self, chunks: dict[Job, Chunk]) -> dict[Job, Chunk]:
         """The next step of plain decoding, but for its tokens, unless anything else is due."""
-        following = {}
+        following: dict[Job, Chunk] = {}
         if self.scheduler.waiting or any(job not in chunks for job in self.scheduler.running):
             return {}
         for job, chunk in chunks.items():

@@ -61,9 +61,11 @@ class Runner:
             order = executor.for_layer(layer, decoder.layers)
             return next((each for each in order if each.implementation(op)), first)
 
-        # An error in the head reaches the logits undiluted.
-        quant_of = {call.inputs[1]: "int8" for call in linears[-1:] if self.quant == "int4"}
         placed = [(device_of(Linear(), call.layer), call.inputs[1]) for call in linears]
+        # An error in the head reaches the logits undiluted.
+        quant_of = {name: "int8" for _, name in placed[-1:] if self.quant == "int4"}
+        if quant == "auto":
+            quant_of = {name: _default_quant([each], checkpoint) for each, name in placed}
         sizes = [
             (each, each.weight_bytes(weights[name], quant_of.get(name, self.quant)))
             for each, name in placed
@@ -113,7 +115,7 @@ class Runner:
         # A step evicts Python's own code and data from the CPU's caches, so it must use little.
         self._run, (logits,) = self.plan.bind(*self._batch.arrays)
         self._logits = rows_of(logits)
-        self._chooser = Chooser(executor, logits, self.context)
+        self._chooser = Chooser(executor, logits)
         self.scorer = Scorer(executor, self.limits.outputs)
 
     @property
@@ -160,7 +162,9 @@ class Runner:
 
     def close(self) -> None:
         """Free the weights and the cache, once a step that is under way has ended."""
-        self._plan, self._run, self._caches = None, _refuse, []
+        if self._plan is not None:
+            self._plan, self._run, self._caches = None, _refuse, []
+            del self._logits, self._chooser
 
 
 def _refuse(*lengths: int) -> None:

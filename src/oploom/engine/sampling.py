@@ -14,6 +14,7 @@ from oploom.ops.sampling import Choice, Sample
 from oploom.runtime import Executor, Plan
 from oploom.tensor import INT32, Array, Dim, Tensor
 
+_USUAL_WORDS = 1 << 18
 _MOST_K = 2**31
 _KEY = struct.Struct("<2I")
 
@@ -32,29 +33,32 @@ class Choices:
 class Chooser:
     """Makes choices from the first rows of one array of logits."""
 
-    def __init__(self, executor: Executor, logits: Array | Tensor, context: int) -> None:
-        rows, vocab_size = logits.shape
-        table = np.empty((rows, Choice.WIDTH))
-        # A choice has at most a bias for each token, a history and a mask.
-        words = np.empty(rows * (3 * vocab_size + context + rows), INT32)
-        # The tokens come to where the first input is, which is the host.
-        inputs = {"choices": table, "logits": logits, "words": words}
-        dims = {name: Dim(name, each.shape[0]) for name, each in inputs.items()}
-        g = GraphBuilder("choose", list(inputs), ["tokens"])
-        g.add(Sample(), ["logits", "choices", "words"], ["tokens"])
+    def __init__(self, executor: Executor, logits: Array | Tensor) -> None:
         home = logits.device if isinstance(logits, Tensor) else None
-        placer = Executor(each for each in executor.devices if each is home or each.has_host_memory)
-        self._run, (tokens,) = Plan(g.build(), placer, dims=dims).bind(*inputs.values())
-        self._table, self._words, self._tokens = (
-            each.reshape(-1).data for each in (table, words, tokens.numpy())
-        )
+        self._executor = Executor(d for d in executor.devices if d is home or d.has_host_memory)
+        self._logits = logits
+        self._bind(_USUAL_WORDS)
 
     def choose(self, rows: int, choices: Choices) -> list[int]:
         if count := len(choices):
+            if len(choices.words) > len(self._words):
+                self._bind(2 * len(choices.words))
             self._table[: len(choices.table)] = choices.table
             self._words[: len(choices.words)] = choices.words
             self._run(count, rows, len(choices.words))
         return self._tokens[:count].tolist()
+
+    def _bind(self, most_words: int) -> None:
+        table, words = np.empty((self._logits.shape[0], Choice.WIDTH)), np.empty(most_words, INT32)
+        # The tokens come to where the first input is, which is the host.
+        inputs = {"choices": table, "logits": self._logits, "words": words}
+        dims = {name: Dim(name, each.shape[0]) for name, each in inputs.items()}
+        g = GraphBuilder("choose", list(inputs), ["tokens"])
+        g.add(Sample(), ["logits", "choices", "words"], ["tokens"])
+        self._run, (tokens,) = Plan(g.build(), self._executor, dims=dims).bind(*inputs.values())
+        self._table, self._words, self._tokens = (
+            each.reshape(-1).data for each in (table, words, tokens.numpy())
+        )
 
 
 class Sampler:

@@ -1,5 +1,6 @@
 """Copies tensors between memories, only where a program crosses from one to another."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from oploom.graph import Node, Program, Uses, Value
@@ -71,9 +72,17 @@ def insert_transfers(
             valid.append(replica)
         return value if replica is storage else replica.view(value.type)
 
+    batches: defaultdict[object, list[Node]] = defaultdict(list)
+    for node in program.nodes:
+        batches[node.batch or node, devices[node]].append(node)
     for node in program.nodes:
         device = devices[node]
         home = None if device.has_host_memory else device
+        # A batch's copies all come first, so that its nodes stay neighbours.
+        for other in batches.pop((node.batch or node, device), ()):
+            for value in other.inputs:
+                if value.storage in current or value.storage not in uses.writer:
+                    fetch(value, home)
         for value in node.outputs:
             if uses.writer.get(value.storage) is node:
                 value.storage.home = home

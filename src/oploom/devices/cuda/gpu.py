@@ -57,6 +57,10 @@ class Gpu:
     def wait(self) -> None:
         """Until all that is queued has run."""
 
+    def mark(self) -> Work:
+        """A call that waits for what is queued by now."""
+        return self.wait
+
     def capture(self, work: Work) -> Work:
         """A quick call that queues the same work again, on the same addresses."""
         return work
@@ -107,6 +111,9 @@ class RealGpu(Gpu):
 
     def wait(self) -> None:
         self._stream.synchronize()
+
+    def mark(self) -> Work:
+        return self._stream.record_event().synchronize
 
     def capture(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()

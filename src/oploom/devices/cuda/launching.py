@@ -52,7 +52,7 @@ class Launcher:
             overlaps = self.gpu.capability >= (9, 0)
             options |= {"OVERLAP": overlaps, "launch_pdl": overlaps}
         if not IS_INTERPRETED:
-            arguments = tuple(_for_compiler(a) if is_dataclass(a) else a for a in arguments)
+            arguments = tuple(map(_for_compiler, arguments))
         if math.prod(grid):
             self.gpu.launch(kernel, tuple(grid), *arguments, enable_fp_fusion=True, **options)
 
@@ -81,12 +81,15 @@ class Launcher:
         return self.table(torch.tensor([len(operand)], dtype=torch.int32).numpy())
 
 
-@cache
-def _for_compiler(sizes: Any) -> Any:
+def _for_compiler(argument: Any) -> Any:
     """Triton's compiler computes only with numbers that are wrapped, even inside a constexpr."""
-    if not is_dataclass(sizes) or isinstance(sizes, type):
-        return sizes
-    return replace(sizes, **{k: tl.constexpr(_for_compiler(v)) for k, v in vars(sizes).items()})
+    is_record: bool = is_dataclass(argument)
+    return _wrapped(argument) if is_record else argument
+
+
+@cache
+def _wrapped(record: Any) -> Any:
+    return replace(record, **{k: tl.constexpr(_for_compiler(v)) for k, v in vars(record).items()})
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -40,8 +41,8 @@ class _Recording:
     lengths: Array
     uploads: list[Array]
     offsets: list[int]
-    replay: Work | None = field(default=None, repr=False)
-    has_run: bool = False
+    replay: Work | None = None
+    await_last_call: Work | None = None
 
 
 class Segment:
@@ -62,7 +63,8 @@ class Segment:
         self._lengths = {d: slot for d, slot in contexts[0].lengths.items() if isinstance(d, Dim)}
         self._lengths = {dim: slot for dim, slot in self._lengths.items() if dim in used}
         self._passed = list({slot: kind for slot, kind in operands if slot.value is None}.items())
-        self._written = {slot for each in contexts for slot in each.outputs}
+        self._changing = {slot for each in contexts for slot in each.outputs}
+        self._changing.update(slot for slot, _ in self._passed)
         self._views: dict[Operand, torch.Tensor] = {}
         self._recordings: OrderedDict[tuple[int, ...], _Recording] = OrderedDict()
 
@@ -72,19 +74,19 @@ class Segment:
             recording = self._replayable(lengths) if seconds is None else None
             if recording is None:
                 recording = self._record(lengths)
-            elif recording.has_run:
-                self._gpu.wait()  # The last call may not have read its inputs yet.
+            if recording.await_last_call:
+                recording.await_last_call()  # It may not have read its inputs yet.
             recording.lengths[:] = list(lengths.values())
             for staged, ((source, kind), *_) in zip(recording.uploads, self._uploads, strict=True):
                 size = _size(kind, lengths)
                 staged[:size] = source.value.host_bytes()[:size]
-            if not recording.has_run:  # Kernels compile now, which a capture would not allow.
+            if not recording.await_last_call:  # Kernels compile now, which no capture allows.
                 self._launch(recording, seconds)
-                recording.has_run = True
-                return
-            if recording.replay is None:
-                recording.replay = self._gpu.capture(lambda: self._launch(recording, None))
-            recording.replay()
+            else:
+                if recording.replay is None:
+                    recording.replay = self._gpu.capture(partial(self._launch, recording, None))
+                recording.replay()
+            recording.await_last_call = self._gpu.mark()
 
     def _replayable(self, lengths: dict[Dim, int]) -> _Recording | None:
         sizes = {dim: min(bucket(length), dim.limit) for dim, length in lengths.items()}
@@ -126,7 +128,7 @@ class Segment:
             found = self._view(slot, kind, recording.sizes)
             if kind.dim:
                 launcher.lengths[id(found)] = length_of[kind.dim]
-            elif slot not in self._written:
+            elif slot not in self._changing:
                 launcher.constants.add(id(found))
             return found
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from oploom.devices.cuda.kernels.common import await_inputs, dot, narrowed
 from oploom.devices.cuda.launching import Launcher
 from oploom.ops import PAGE_TOKENS
-from oploom.ops.fused import Rotated
+from oploom.ops.fused import unrotated
 
 LARGEST_HEAD = 256
 LARGEST_GROUP = 64
@@ -44,7 +44,8 @@ def attend_pages(launcher: Launcher, op: Any, cache: torch.Tensor, *operands: to
     group, padded, length = heads // kv_heads, _padded(size), launcher.length(q)
     is_roomy = gpu.shared_bytes >= 1280 * padded
     rows, together, starts, tiles = _padded(group), 1, None, tokens
-    scale: float | None = (op.paged if isinstance(op, Rotated) else op).scale * math.log2(math.e)
+    attention: Any = unrotated(op)
+    scale = attention.scale * math.log2(math.e)
     if tokens > _FEW_TOKENS * len(table):
         # A large tile has too few registers to turn its own queries.
         ready = launcher.scratch(*q.shape, dtype=torch.float16)
