@@ -11,7 +11,7 @@ from oploom.devices.cuda.kernels import products
 from oploom.devices.cuda.kernels.activations import Scaling, convert, rotate
 from oploom.devices.cuda.kernels.block_files import value_table
 from oploom.devices.cuda.kernels.block_layout import STEP, Layout
-from oploom.devices.cuda.kernels.tiling import Tiling, for_one_row, for_some_rows
+from oploom.devices.cuda.kernels.tiling import for_one_row, for_some_rows
 from oploom.devices.cuda.launching import Launcher
 from oploom.tensor.encodings import Encoding
 
@@ -74,7 +74,7 @@ class Layer:
         x, scaling = self.x, self.scaling
         if layout:
             x, scaling = self._left(shape, torch.float32, by_step=True)[0], Scaling()
-        tiling = for_one_row(self.launcher.gpu, shape.columns, shape.depth, layout)
+        tiling = for_one_row(shape.depth, layout)
         self.launcher.run(
             products.multiply_row,
             [shape.tiles(tiling.columns >> shape.gated)],
@@ -86,8 +86,7 @@ class Layer:
 
     def _some_rows(self, shape: Shape, layout: Layout | None) -> None:
         x, row_scales = self._left(shape, torch.bfloat16 if layout else self.weights[0].dtype)
-        sizes = len(x), shape.columns, shape.depth, x.itemsize
-        tiling: Tiling = for_some_rows(self.launcher.gpu, *sizes, layout)
+        tiling = for_some_rows(self.launcher.gpu, len(x), shape.columns, shape.depth, x.itemsize)
         shares, ends = tiling.shares, self._ends(row_scales)
         partials = self.launcher.scratch(shares, len(x), shape.columns) if shares > 1 else None
         self.launcher.run(

@@ -19,17 +19,18 @@ class Tiling:
     """How many programs share out the depth."""
 
 
-def for_one_row(gpu: Gpu, columns: int, depth: int, layout: Layout | None) -> Tiling:
-    if IS_INTERPRETED:
+def for_one_row(depth: int, layout: Layout | None) -> Tiling:
+    if IS_INTERPRETED:  # Its time goes by programs, not by their size.
         return Tiling(1, 64, 256, 4)
-    if layout:
-        return Tiling(1, 4, 4096, 1)
-    return Tiling(1, 4, min(1024, triton.next_power_of_2(depth)), 4)
+    whole = max(256, triton.next_power_of_2(depth))
+    if layout is None:
+        return Tiling(1, 4, min(whole, 1024), 4)
+    # Each step of x that a thread loads serves four rows, whose words must fit in its registers.
+    return Tiling(1, 4, min(whole, 4096 if layout.row_bytes < 0.6 * depth else 2048), 1)
 
 
-def for_some_rows(
-    gpu: Gpu, rows: int, columns: int, depth: int, element_bytes: int, layout: Layout | None
-) -> Tiling:
+def for_some_rows(gpu: Gpu, rows: int, columns: int, depth: int, element_bytes: int) -> Tiling:
+    """Shares of the depth make up for too few tiles, until each processor has two programs."""
     height, width, length = min(max(16, triton.next_power_of_2(rows)), 64), 64, 256 // element_bytes
     tiles = -(-columns // width) * -(-rows // height)
     shares = max(1, min(2 * gpu.processors // tiles, depth // (4 * length), 8))
