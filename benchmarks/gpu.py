@@ -3,15 +3,14 @@
 python benchmarks/gpu.py --json results.json
 
 It needs no network and no model: the weights are seeded, in the shapes of Llama-3.2-1B and
-Llama-3.1-8B. It needs the `cuda` extra, transformers, and a card with 32 GB for the larger model.
+Llama-3.1-8B. It needs the `cuda` extra, transformers, and a card with 48 GB for the larger model.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,22 +18,18 @@ from statistics import median
 from typing import Any
 
 from command_line import new_parser, positive, progress, run
+from gpu_checks import conformance
 from tables import markdown
-from workloads import Workload
+from workloads import WARM_UP_TOKENS, Workload
 
-from oploom import testing
 from oploom.devices import find_device
 from oploom.errors import OploomError
-from oploom.host.resources import default_threads
 from oploom.ops import PAGE_TOKENS
-from oploom.testing.paged import check_paged
 from oploom.testing.shapes import LLAMA_1B, LLAMA_8B
 
 MODELS = {"1B": LLAMA_1B, "8B": LLAMA_8B}
 DECODE = Workload("decode", 256)
 WORKLOADS = [DECODE, Workload("batch", 128, streams=64), Workload("prefill", 4096)]
-SEEDS = range(6)
-PAGED = "CacheWrite and PagedAttention"
 PEER = "transformers, compiled"
 
 
@@ -61,28 +56,6 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def conform(name: str) -> str:
-    """What went wrong with an operator, if anything."""
-    try:
-        uses = (
-            check_paged("cuda", SEEDS)
-            if name == PAGED
-            else testing.check_operator("cuda", name, SEEDS)
-        )
-    except AssertionError as error:
-        return str(error)
-    return "" if uses == len(SEEDS) else f"The device declined {len(SEEDS) - uses} of its uses."
-
-
-def conformance() -> dict[str, str]:
-    names = [*testing.OPERATORS, PAGED]
-    # Compiling takes nearly all of the time, so several processes share it.
-    with ProcessPoolExecutor(
-        min(default_threads(), 12), multiprocessing.get_context("spawn")
-    ) as pool:
-        return dict(zip(names, pool.map(conform, names), strict=True))
-
-
 def share_of_limit(runner: Any, config: Any, work: Workload, seconds: float, limits: Any) -> float:
     if work.kind == "prefill":
         # A token attends to half of the prompt, with one product for scores and one for values.
@@ -96,29 +69,38 @@ def share_of_limit(runner: Any, config: Any, work: Workload, seconds: float, lim
     return float(read * work.tokens / seconds / 1e9 / limits.read_gb_per_s)
 
 
-def time_model(name: str, options: argparse.Namespace, limits: Any) -> list[Figure]:
+def time_models(options: argparse.Namespace, limits: Any) -> Iterator[Figure]:
     from seeded_models import CompiledTransformers, SeededOploom, seeded_checkpoint
 
-    device, config, figures = find_device("cuda"), MODELS[name], []
+    device = find_device("cuda")
 
-    def measure(label: str, engine: Any, work: Workload) -> None:
+    def seconds_of(engine: Any, work: Workload) -> float:
         engine.seconds(work, 1)  # Kernels compile, and graphs are captured.
-        seconds = median(engine.seconds(work, options.rounds))
-        share = (
-            None if label == PEER else share_of_limit(engine.runner, config, work, seconds, limits)
-        )
-        figures.append(Figure(name, label, str(work), work.total_tokens / seconds, share))
-        progress(str(figures[-1]))
+        return median(engine.seconds(work, options.rounds))
 
-    checkpoint = seeded_checkpoint(name, config, device)
-    for quant in options.quant:
-        with closing(SeededOploom(checkpoint, quant, device)) as engine:
-            for work in WORKLOADS:
-                measure(f"oploom, {quant}", engine, work)
-    if name == "1B" and "transformers" not in options.skip:
-        most_tokens = DECODE.untimed_prompt_tokens + DECODE.tokens + 1
-        measure(PEER, CompiledTransformers(config, device.gpu.place, most_tokens), DECODE)
-    return figures
+    for name in options.models:
+        checkpoint = seeded_checkpoint(MODELS[name], device)
+        for quant in options.quant:
+            with closing(SeededOploom(checkpoint, quant, device)) as engine:
+                for work in WORKLOADS:
+                    seconds = seconds_of(engine, work)
+                    share = share_of_limit(engine.runner, MODELS[name], work, seconds, limits)
+                    yield Figure(name, quant, str(work), work.total_tokens / seconds, share)
+    if "1B" in options.models and "transformers" not in options.skip:
+        peer = CompiledTransformers(LLAMA_1B, device.gpu.place, DECODE.tokens + WARM_UP_TOKENS)
+        yield Figure("1B", PEER, str(DECODE), DECODE.tokens / seconds_of(peer, DECODE), None)
+
+
+def report(figures: list[Figure]) -> str:
+    unquantized = {(f.model, f.work): f.tokens_per_s for f in figures if f.engine == "none"}
+    rows = []
+    for each in figures:
+        share = "" if each.share_of_limit is None else f"{each.share_of_limit:.0%}"
+        base = unquantized.get((each.model, each.work))
+        ratio = f"{each.tokens_per_s / base:.2f}x" if base and each.engine != "none" else ""
+        rows.append([each.model, each.engine, each.work, f"{each.tokens_per_s:,.0f}", share, ratio])
+    heads = ["Model", "quant or peer", "Work", "Tokens/s", "Share of the limit", "Against none"]
+    return markdown(heads, rows)
 
 
 def main() -> None:
@@ -148,22 +130,13 @@ def main() -> None:
             raise OploomError(f"These differ from the reference (see {options.json}): {failed}")
         progress(f"All {len(faults)} conformance checks pass.")
     limits, figures = measure_limits(find_device("cuda")), list[Figure]()
-    for name in options.models:
-        figures += time_model(name, options, limits)
+    for figure in time_models(options, limits):
+        progress(str(figure))
+        figures.append(figure)
         record(limits=asdict(limits), figures=[*map(asdict, figures)])
 
     print(f"{card}: {limits.read_gb_per_s:,.0f} GB/s, {limits.bfloat16_gops / 1e3:,.0f} TFLOPS\n")
-    rows = [
-        [
-            f.model,
-            f.engine,
-            f.work,
-            f"{f.tokens_per_s:,.0f}",
-            f"{f.share_of_limit or 0:.0%}" * bool(f.share_of_limit),
-        ]
-        for f in figures
-    ]
-    print(markdown(["Model", "Engine", "Work", "Tokens/s", "Share of the limit"], rows))
+    print(report(figures))
 
 
 if __name__ == "__main__":

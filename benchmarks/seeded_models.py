@@ -9,6 +9,7 @@ from engines import Engine, Oploom
 
 from oploom.api import Model
 from oploom.devices.cuda.device import CudaDevice
+from oploom.devices.cuda.memory import explained
 from oploom.engine.generation import Engine as Generation
 from oploom.engine.options import OptionDefaults
 from oploom.engine.runner import Runner
@@ -22,14 +23,14 @@ CONTEXT = 8192
 CACHE_TOKENS = 32768
 
 
-def seeded_checkpoint(name: str, config: dict[str, Any], device: CudaDevice) -> Checkpoint:
+def seeded_checkpoint(config: dict[str, Any], device: CudaDevice) -> Checkpoint:
     weights, random = {}, torch.Generator(device.gpu.place).manual_seed(0)
-    for key, shape in weight_shapes(config).items():
-        weights[key] = weight = Tensor.empty(TensorType(shape, BFLOAT16), device)
-        with device.gpu.active():
+    for name, shape in weight_shapes(config).items():
+        weights[name] = weight = Tensor.empty(TensorType(shape, BFLOAT16), device)
+        with explained(device.gpu):
             values = device.memory.view(weight.data_ptr, weight.type)
             values.normal_(1 if len(shape) == 1 else 0, 0.02, generator=random)
-    return Checkpoint(name, Path(), config, {}, frozenset(), weights, fingerprint=name)
+    return Checkpoint("seeded", Path(), config, {}, frozenset(), weights, fingerprint=str(config))
 
 
 class SeededOploom(Oploom):

@@ -5,12 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from support.checkpoints import VOCAB_SIZE, save_tiny_llama, transformers_logits
 
 import oploom
 from oploom import Dim, ops
 from oploom.devices import find_device
-from oploom.devices.cuda import self_check
+from oploom.devices.cuda import is_usable, make_device, self_check
 from oploom.devices.cuda.device import CudaDevice
 from oploom.devices.cuda.segment import bucket
 from oploom.engine.scheduler import Chunk
@@ -97,7 +98,7 @@ def test_the_cache_follows_the_cards_free_memory(folder, monkeypatch):
         monkeypatch.setattr(CudaDevice, "free_bytes", lambda self: free)
         return oploom.load(folder, device="cuda")
 
-    with load(202_000_000) as small, load(204_000_000) as large:
+    with load(204_000_000) as small, load(206_000_000) as large:
         assert small.stats().cache_tokens < large.stats().cache_tokens
     with pytest.raises(OutOfMemoryError, match=r"cuda:0's memory.*int4"):
         load(10**8)
@@ -138,6 +139,25 @@ def test_a_card_that_computes_wrongly_is_refused(monkeypatch):
     monkeypatch.setattr(self_check, "_largest_error", lambda device: 1 / 0)
     with pytest.raises(DeviceError, match=r"cannot run a kernel.*ZeroDivisionError"):
         oploom.run(ops.Silu(), np.ones(3, np.float32), device=device)
+
+
+def test_the_modes_of_pytorch_do_not_matter(cuda):
+    x = np.ones(3, np.float32)
+    with torch.inference_mode():
+        plan = oploom.compile(ops.Mul(2), cuda)
+        plan(x)
+    with torch.device("meta"):
+        np.testing.assert_array_equal(plan(x), 2 * x)
+
+
+def test_libraries_that_are_too_old_leave_auto_on_the_cpu(monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda name: None)
+    monkeypatch.setattr(
+        "importlib.metadata.version", {"torch": "2.9.1+cu128", "triton": "3.6.0"}.get
+    )
+    assert not is_usable.__wrapped__()
+    with pytest.raises(DeviceError, match=r"PyTorch 2\.11.*oploom\[cuda\]"):
+        make_device()
 
 
 def test_the_cpu_imports_neither_library(folder):

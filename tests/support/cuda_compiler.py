@@ -1,11 +1,12 @@
 """Compiles, without a GPU, every kernel that the CUDA device would launch, and lists them as JSON.
 
-    python cuda_compiler.py CAPABILITY WORK...
+    STREAMS="1 64" python cuda_compiler.py CAPABILITY WORK...
 
 It is a program because Triton decides on import whether to interpret.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -19,16 +20,21 @@ from triton.backends.compiler import GPUTarget
 import oploom
 from oploom.devices.cuda import device as device_module
 from oploom.devices.cuda.gpu import Gpu
+from oploom.engine.options import Options
 from oploom.engine.runner import Runner
+from oploom.engine.sampling import Choices, Chooser, Sampler
 from oploom.engine.scheduler import Chunk
 from oploom.formats import Checkpoint
-from oploom.tensor import BFLOAT16, UINT8, Encoded, Tensor, TensorType
-from oploom.tensor.encodings import row_bytes
+from oploom.runtime import Executor
+from oploom.tensor import BFLOAT16, FLOAT32, UINT8, Encoded, Tensor, TensorType
+from oploom.tensor.encodings import BLOCK_SIZES, row_bytes
 from oploom.testing.cases import CASES, Draw
 from oploom.testing.shapes import LLAMA_8B, weight_shapes
 
 # The processors and the shared memory of an A100 and of an H100. 86 is what most cards have.
 CARDS = {80: (108, 163 << 10), 86: (82, 99 << 10), 90: (132, 227 << 10)}
+
+STREAMS = [int(count) for count in os.environ.get("STREAMS", "1 64").split()]
 
 
 class Driver:
@@ -74,13 +80,13 @@ def describe(compiled, limit):
 
 
 def compile_model(device, work):
-    """`work` is a quant, or an encoding for every matrix. Memory is reserved but never touched."""
+    """`work` is a quant, a float type or an encoding. Memory is reserved but never touched."""
     config = LLAMA_8B | {"num_hidden_layers": 2, "vocab_size": 8192}
     is_quant = work in device.quants
 
     def weight(shape):
-        if is_quant or len(shape) == 1:
-            return Tensor.empty(TensorType(shape, BFLOAT16), device)
+        if work not in BLOCK_SIZES or len(shape) == 1:
+            return Tensor.empty(TensorType(shape, work if "float" in work else BFLOAT16), device)
         data = TensorType((shape[0], row_bytes(work, shape[1])), UINT8)
         return Encoded(Tensor.empty(data, device), work, shape[1])
 
@@ -90,8 +96,12 @@ def compile_model(device, work):
     runner = Runner(checkpoint, quant=quant, device=device, cache_tokens=4096, context=4096)
     pages = list(range(64))
     runner.step([Chunk([0] * 4096, 0, pages, 1)])
-    for streams in 1, 64:
+    for streams in STREAMS:
         runner.step([Chunk([0], 100, pages, 1)] * streams)
+    choices = Choices()
+    Sampler(Options(), [0]).add_choices(choices, 0)
+    logits = Tensor.empty(TensorType((1, LLAMA_8B["vocab_size"]), FLOAT32), device)
+    Chooser(Executor([device]), logits).choose(1, choices)
 
 
 def compile_operators(device):

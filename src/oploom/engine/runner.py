@@ -18,11 +18,13 @@ from oploom.graph.builder import Call
 from oploom.host import disk_cache
 from oploom.models import build_decoder
 from oploom.models.decoder import Decoder
-from oploom.ops import PAGE_TOKENS, Linear, Operator, PagedAttention
+from oploom.ops import PAGE_TOKENS, Embedding, Linear, Operator, PagedAttention
 from oploom.runtime import Device, Plan
-from oploom.tensor import FLOATS, Array, TensorType
+from oploom.tensor import FLOATS, Array, Encoded, TensorType
 
 CLOSED = "The model is closed. Load it again to use it."
+
+_BYTES_PER_LOGIT = 16  # Its own four, and room to sample and score.
 
 
 class Runner:
@@ -55,7 +57,7 @@ class Runner:
         wishes = Wishes(context, cache_tokens, decoder.context, is_draft)
         self.vocab_size = decoder.vocab_size
         weights = {name: checkpoint.weights[name] for name in decoder.weights}
-        linears = _linears(decoder)
+        linears = _calls(decoder, Linear, weight=1)
 
         def device_of(op: Operator, layer: int | None) -> Device:
             order = executor.for_layer(layer, decoder.layers)
@@ -84,6 +86,16 @@ class Runner:
 
         pages = [(each, cache_type(name, 1).nbytes) for name, each in holders.items()]
         self.page_bytes = sum(size for _, size in pages)
+        # The host reads a table where its file is mapped, but a device needs a copy.
+        for call in _calls(decoder, Embedding, weight=0):
+            device, table = device_of(Embedding(), call.layer), weights[call.inputs[0]]
+            is_shared = (device, call.inputs[0]) in placed and self.quant == "none"
+            if not device.has_host_memory and not is_shared:
+                sizes.append(
+                    (device, (table.data if isinstance(table, Encoded) else table).type.nbytes)
+                )
+        logit_bytes = self.limits.outputs * self.vocab_size * _BYTES_PER_LOGIT
+        sizes += [(each, logit_bytes) for each, _ in placed[-1:] if not each.has_host_memory]
         self.budget = budget = _budget(sizes, pages, promised, wishes)
         self.context = budget.context
         caches = {
@@ -210,7 +222,9 @@ def _decoder_of(checkpoint: Checkpoint) -> Decoder:
     return decoder
 
 
-def _linears(decoder: Decoder) -> list[Call]:
+def _calls(decoder: Decoder, kind: type[Operator], weight: int) -> list[Call]:
+    """The uses of an operator whose input at position `weight` comes from the checkpoint."""
     calls = [step for step in decoder.graph.steps if isinstance(step, Call)]
-    linears = [call for call in calls if isinstance(call.operation, Linear)]
-    return [call for call in linears if call.inputs[1] in decoder.weights]
+    return [
+        c for c in calls if isinstance(c.operation, kind) and c.inputs[weight] in decoder.weights
+    ]

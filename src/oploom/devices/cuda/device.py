@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import xxhash
@@ -44,7 +45,7 @@ class CudaDevice(Device):
     def memory(self) -> Memory:
         return self._open()[1]
 
-    @property
+    @cached_property
     def signature(self) -> str:
         sources = sorted(Path(__file__).parent.rglob("*.py"))
         return f"cuda {xxhash.xxh3_64_hexdigest(b''.join(map(Path.read_bytes, sources)))}"

@@ -5,8 +5,10 @@ Whatever only a real GPU can run is here.
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,14 +46,14 @@ class Gpu:
 
     def pinned(self, size: int) -> torch.Tensor:
         """Host bytes that the card can copy while the host goes on."""
-        return torch.empty(size, dtype=torch.uint8)
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **options: Any) -> None:
         with np.errstate(all="ignore"):
             kernel[grid](*arguments, **options)
 
     def product(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
-        """out = x @ weight.T, summed in float32."""
+        """out = x @ weight.T, by cuBLAS."""
         out.copy_(x.float() @ weight.float().T)
 
     def wait(self) -> None:
@@ -61,8 +63,8 @@ class Gpu:
         """A call that waits for what is queued by now."""
         return self.wait
 
-    def capture(self, work: Work) -> Work:
-        """A quick call that queues the same work again, on the same addresses."""
+    def capture(self, work: Work, pinned: object) -> Work:
+        """A quick call that queues the same work again. `pinned` holds the host memory it reads."""
         return work
 
     @contextmanager
@@ -88,7 +90,7 @@ class RealGpu(Gpu):
         self.shared_bytes = card.shared_memory_per_block_optin
         self._stream, self._capturing = (torch.cuda.Stream(self.place) for _ in range(2))
         self._capture_lock = threading.Lock()
-        self._first_graph: torch.cuda.CUDAGraph | None = None
+        self._graphs: list[tuple[weakref.ref[Any], torch.cuda.CUDAGraph, object]] = []
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
@@ -98,7 +100,7 @@ class RealGpu(Gpu):
         return torch.cuda.stream(self._stream)
 
     def pinned(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **options: Any) -> None:
         kernel[grid](*arguments, **options)
@@ -115,19 +117,28 @@ class RealGpu(Gpu):
     def mark(self) -> Work:
         return self._stream.record_event().synchronize
 
-    def capture(self, work: Work) -> Work:
+    def capture(self, work: Work, pinned: object) -> Work:
         graph = torch.cuda.CUDAGraph()
-        # On a stream of its own, since other threads may be queueing on the main one.
-        with self._capture_lock, torch.cuda.stream(self._capturing):
+        torch.cuda.current_blas_handle()  # Each thread has its own, which no capture can create.
+        with self._capture_lock:
+            # Freeing a graph or its memory would spoil a capture, so that is done only here.
+            if not all(each[0]() for each in self._graphs[1:]):
+                self.wait()
+                self._graphs[1:] = [each for each in self._graphs[1:] if each[0]()]
             # Graphs run one at a time, so they share their scratch, which the first keeps alive.
-            pool = self._first_graph and self._first_graph.pool()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
+            pool = self._graphs[0][1].pool() if self._graphs else None
+            # On a stream of its own, since other threads may be queueing on the main one.
+            with torch.cuda.stream(self._capturing):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                except BaseException:
+                    with suppress(RuntimeError):
+                        graph.capture_end()
+                    raise
                 graph.capture_end()
-            self._first_graph = self._first_graph or graph
-        return graph.replay
+            self._graphs.append((weakref.ref(replay := partial(graph.replay)), graph, pinned))
+        return replay
 
     @contextmanager
     def timed(self, stopwatches: list[Callable[[], float]]) -> Iterator[None]:

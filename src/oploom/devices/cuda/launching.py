@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton.language as tl
 
 from oploom.devices.cuda.gpu import IS_INTERPRETED, Gpu
 from oploom.graph import Node
 from oploom.runtime import Implementation
-from oploom.tensor import Array
+from oploom.tensor import INT32, Array
 
 
 class Use(NamedTuple):
@@ -78,7 +79,7 @@ class Launcher:
         """One int32 on the card: how many of the operand's rows this call has."""
         if (known := self.lengths.get(id(operand))) is not None:
             return known
-        return self.table(torch.tensor([len(operand)], dtype=torch.int32).numpy())
+        return self.table(np.array([len(operand)], INT32))
 
 
 def _for_compiler(argument: Any) -> Any:

@@ -28,7 +28,8 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 def explained(gpu: Gpu) -> Iterator[None]:
     """Work on the card, with an error of our own when its memory runs out."""
     try:
-        with gpu.active():
+        # Whatever the caller's mode was when a tensor was made, this one may change it.
+        with gpu.active(), torch.inference_mode():
             yield
     except torch.OutOfMemoryError as error:
         raise OutOfMemoryError(

@@ -20,7 +20,7 @@ from oploom.tensor import INT32, Array, Dim, TensorType
 # Beyond these, the card's work hides the cost of launching.
 _MOST_REPLAYED_ROWS = 512
 _MOST_REPLAYED_UPLOAD = 4 << 20
-_KEPT_GRAPHS = 64
+_KEPT_GRAPHS = 256
 
 Operand = tuple[Slot, TensorType]
 
@@ -84,7 +84,10 @@ class Segment:
                 self._launch(recording, seconds)
             else:
                 if recording.replay is None:
-                    recording.replay = self._gpu.capture(partial(self._launch, recording, None))
+                    work = partial(self._launch, recording, None)
+                    recording.replay = self._gpu.capture(
+                        work, (recording.staged, recording.launcher)
+                    )
                 recording.replay()
             recording.await_last_call = self._gpu.mark()
 
@@ -99,7 +102,6 @@ class Segment:
             if uploaded > _MOST_REPLAYED_UPLOAD or max(rows, default=0) > _MOST_REPLAYED_ROWS:
                 return None
             if len(self._recordings) == _KEPT_GRAPHS:
-                self._gpu.wait()
                 self._recordings.popitem(last=False)
             recording = self._recordings[key] = self._record(sizes)
         self._recordings.move_to_end(key)
