@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 from support.blocks import ROTATED, random_matrix
@@ -110,11 +111,11 @@ def test_an_embedding_decodes_only_the_rows_that_it_picks(name):
 
 
 @pytest.mark.parametrize("name", sorted(BLOCK_SIZES.keys() - ENCODINGS.keys()))
-def test_other_types_run_as_int8(name):
+def test_other_types_run_as_q8_0(name):
     weight, x = random_matrix(name, 70, 512), normal(0, 5, 512)
-    np.testing.assert_array_equal(
-        linear_plan(weight)(x), linear_plan(floats(weight), quant="int8")(x)
-    )
+    data = gguf.quantize(floats(weight), gguf.GGMLQuantizationType.Q8_0)
+    wider = replace(weight, data=Tensor(data), encoding="Q8_0")
+    np.testing.assert_array_equal(linear_plan(weight)(x), linear_plan(wider)(x))
 
 
 def test_quant_none_multiplies_the_decoded_floats():

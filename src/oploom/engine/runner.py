@@ -49,6 +49,8 @@ class Runner:
         self.device_name = ", ".join(each.name for each in self.devices)
         self.threads = max(each.threads for each in executor.devices)
         self.quant = _default_quant(self.devices, checkpoint) if quant == "auto" else quant
+        if self.quant == "stored" and not any("stored" in each.quants for each in self.devices):
+            self.quant = "none"
         executor.offering(self.quant)
         tokens = min(each.step_tokens for each in self.devices)
         self.limits = StepLimits(tokens, outputs=max(128, tokens // 16), mixed_tokens=tokens // 4)
@@ -206,7 +208,7 @@ def _budget(
 
 def _default_quant(devices: list[Device], checkpoint: Checkpoint) -> str:
     if checkpoint.as_stored:
-        return "stored" if any("stored" in each.quants for each in devices) else "none"
+        return "stored"
     return next((each.quants[0] for each in devices if each.quants[0] != "none"), "none")
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from oploom.graph.program import Node, Program, Uses, Value
-from oploom.ops import Embedding, GatherRows
+from oploom.ops import GatherRows
 from oploom.tensor import TensorType
 
 
@@ -17,20 +17,6 @@ def drop_unused(program: Program) -> None:
             needed.update(value.storage for value in node.inputs)
             kept.append(node)
     program.nodes = kept[::-1]
-
-
-def decode_late(program: Program) -> None:
-    """Pick rows of quantized blocks before decoding them, so that no table is decoded whole."""
-    for value in Uses(program).mutated:
-        value.decoded_by = None
-    nodes = []
-    for node in program.nodes:
-        if type(node.op) in (GatherRows, Embedding) and (decoder := node.inputs[0].decoded_by):
-            data, *channels = decoder.inputs
-            nodes.append(Node.infer(node.name, GatherRows(), [data, node.inputs[1]], node.layer))
-            node = replace(node, op=decoder.op, inputs=[*nodes[-1].outputs, *channels], batch=None)
-        nodes.append(node)
-    program.nodes = nodes
 
 
 def gather_early(program: Program) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from oploom.ops.base import Operator
 from oploom.ops.rotation import unrotate
 from oploom.tensor import FLOAT32, UINT8, Array, TensorType
-from oploom.tensor.encodings import ENCODINGS, Encoding, Numbers, row_bytes
+from oploom.tensor.encodings import ENCODINGS, WIDER, Encoding, Numbers, row_bytes
 
 PEAK_OVERSHOOTS = (-1.0, -0.6, -0.3, 0.0, 0.3, 0.6, 1.0)
 """In rounding, a group's largest weight is tried so far past the lowest code, which clips it."""
@@ -58,13 +58,12 @@ class DecodeBlocks(Operator):
 
     def run(self, data: Array, channels: Array | None = None) -> Array:
         matrix = np.empty((len(data), self.width), FLOAT32)
-        step = max(1, _WEIGHTS_AT_ONCE // self.width)
         with np.errstate(invalid="ignore"):  # A damaged scale gives NaN, as any float weight may.
-            for start in range(0, len(data), step):
-                rows = self._decode(data[start : start + step])
+            for slab in _slabs(len(data), self.width):
+                rows = self._decode(data[slab])
                 if channels is not None:
                     rows = unrotate(rows, self.width) * channels
-                matrix[start : start + step] = rows
+                matrix[slab] = rows
         return matrix
 
     def _decode(self, data: Array) -> Array:
@@ -74,6 +73,31 @@ class DecodeBlocks(Operator):
         import gguf
 
         return gguf.dequantize(data, gguf.GGMLQuantizationType[self.encoding])
+
+
+@dataclass(frozen=True)
+class WidenBlocks(Operator):
+    """Blocks that no kernel reads, as those of WIDER."""
+
+    decoder: DecodeBlocks
+
+    def infer_shape(self, data: TensorType) -> TensorType:
+        return data.with_shape(data.shape[0], row_bytes(WIDER.name, self.decoder.width))
+
+    def run(self, data: Array) -> Array:
+        import gguf
+
+        width, kind = self.decoder.width, gguf.GGMLQuantizationType[WIDER.name]
+        wider = np.empty((len(data), row_bytes(WIDER.name, width)), UINT8)
+        with np.errstate(all="ignore"):
+            for rows in _slabs(len(data), width):
+                wider[rows] = gguf.quantize(self.decoder.run(data[rows]), kind)
+        return wider
+
+
+def _slabs(rows: int, width: int) -> list[slice]:
+    step = max(1, _WEIGHTS_AT_ONCE // width)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def has_description(op: Operator) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from oploom.graph import Node, Program, Uses, Value
+from oploom.graph.blocks import decode_late, widen_blocks
 from oploom.graph.fusion import fuse
-from oploom.graph.pruning import decode_late, drop_unused, gather_early
+from oploom.graph.pruning import drop_unused, gather_early
 from oploom.ops.movement import Copy, Overwrite
 from oploom.runtime.device import Device
 from oploom.runtime.guards import CheckIndices, guard_indices
@@ -68,6 +69,8 @@ def lower(
 
     decode_late(program)
     drop_unused(program)
+    if quant != "none":
+        widen_blocks(program)
     if fusion:
         fuse(program, is_runnable)
     gather_early(program)

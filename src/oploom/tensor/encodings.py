@@ -173,6 +173,8 @@ _DESCRIBED = (
     _rotated(8),
 )
 ENCODINGS = {encoding.name: encoding for encoding in _DESCRIBED}
+WIDER = ENCODINGS["Q8_0"]
+"""What types that have no description become for a kernel."""
 
 BLOCK_SIZES = {each.name: (each.block, each.block_bytes) for each in _DESCRIBED} | {
     # These do not fit the formula. The gguf package decodes them.

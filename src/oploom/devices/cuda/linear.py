@@ -14,7 +14,7 @@ from oploom.ops import Operator
 from oploom.ops.encoded import DecodeBlocks, has_description
 from oploom.ops.fused import FusedLinear, as_fused
 from oploom.tensor import UINT8, TensorType
-from oploom.tensor.encodings import ENCODINGS, Encoding
+from oploom.tensor.encodings import ENCODINGS, WIDER, Encoding
 
 _ROUNDED_TO = {"int4": "rot4", "int8": "rot8"}
 _FLOATS_AT_ONCE = 1 << 25
@@ -42,9 +42,8 @@ class BlockLinear(Operator):
 
 
 def choose_encoding(quant: str, stored: str | None) -> Encoding | None:
-    """Blocks stay as they are if a kernel reads their encoding, and get eight bits if none does."""
     if stored and quant != "none":
-        return ENCODINGS.get(stored, ENCODINGS["rot8"])
+        return ENCODINGS.get(stored, WIDER)
     return ENCODINGS.get(_ROUNDED_TO.get(quant, ""))
 
 

@@ -29,6 +29,7 @@ _SCALING_FIELDS = {
 }
 _WITHOUT_EFFECT = ("rope.scaling.finetuned", "attention.layer_norm_epsilon")
 _NEUTRAL_VALUES = {
+    "attention.sliding_window": 0,
     "expert_count": 0,
     "expert_used_count": 0,
     "pooling_type": 0,

@@ -18,15 +18,14 @@ from oploom.graph import Node, Value
 from oploom.ops.encoded import DecodeBlocks
 from oploom.ops.fused import as_fused
 from oploom.tensor import BFLOAT16, TensorType
-from oploom.tensor.encodings import ENCODINGS
+from oploom.tensor.encodings import ENCODINGS, WIDER
 
 
 def choose_strip(
     settings: Settings, weight: TensorType, encoding: str | None, biased: bool
 ) -> Strip:
-    """Blocks stay as they are if a kernel reads their encoding, and become int8 if none does."""
     target, quant, width = settings.target, settings.quant, weight.shape[1]
-    blocks = ENCODINGS.get(encoding) if encoding else ROT4 if quant == "int4" else None
+    blocks = ENCODINGS.get(encoding, WIDER) if encoding else ROT4 if quant == "int4" else None
     if blocks and quant != "none":
         groups = Groups(
             encoding=blocks, byte_pairs=target.byte_pairs, signed_bytes=target.signed_bytes
@@ -34,7 +33,7 @@ def choose_strip(
         return BlockStrip(Depth(groups, width), biased)
 
     products: Products = Floats(weight.dtype)
-    if quant == "int8" or (encoding and quant != "none"):
+    if quant == "int8":
         products = int8_products(target)
     elif weight.dtype == BFLOAT16 and target.bfloat16_pairs:
         products = Bfloat16Pairs()
