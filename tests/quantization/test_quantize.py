@@ -97,6 +97,7 @@ def test_odd_widths_biases_and_a_tied_head_follow_transformers(tmp_path):
         np.testing.assert_allclose(model.logits(ids), transformers_logits(source, ids), atol=0.08)
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_bytes(quantized, tiny_llama, tmp_path):
     def made(seed):
         folder = tmp_path / "new" / str(seed)
