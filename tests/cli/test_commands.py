@@ -3,13 +3,13 @@
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from support.checkpoints import CORPUS, save_tiny_llama
 
 from oploom.api import Delta, Usage
 from oploom.cli import speed
+from oploom.devices.cpu.limits import Limits
 from oploom.host import disk_cache
 
 
@@ -59,7 +59,7 @@ def test_speed_counts_the_first_delta_as_prefill(monkeypatch):
 
 @pytest.fixture
 def known_limits(monkeypatch):
-    limits = SimpleNamespace(read_gb_per_s=20.0, int8_gops=1000.0)
+    limits = Limits(read_gb_per_s=20.0, int8_gops=1000.0)
     monkeypatch.setattr("oploom.devices.cpu.limits.measure_limits", lambda threads: limits)
 
 

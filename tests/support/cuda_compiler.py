@@ -76,7 +76,8 @@ def describe(compiled, limit):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     sizes = {"registers": registers, "spilled": stack, "shared": compiled.metadata.shared}
-    return {"name": compiled.name, "limit": limit, **sizes}
+    constants = re.sub(r"constexpr|[][]", "", str([*compiled.src.constants.values()]))
+    return {"name": compiled.name, "limit": limit, **sizes, "constants": constants}
 
 
 def compile_model(device, work):

@@ -56,7 +56,7 @@ def quantize(
     seed: int = _USUAL.seed,
     threads: int | None = None,
     revision: str | None = None,
-    progress: Progress = silently,
+    progress: Progress | None = None,
 ) -> QuantizeReport:
     """Write a quantized copy of a model to a new folder, which `load` opens.
 
@@ -66,6 +66,7 @@ def quantize(
         tokens: how many tokens to calibrate on.
         progress: `progress(items, description)` must yield the items of each phase of the work.
     """
+    progress = progress or silently
     recipe, folder = Recipe(quant, bits, tokens, seed), _as_folder(output)
     if not isinstance(text, str | None):
         raise RequestError(f"text must be the text itself, not {reprlib.repr(text)}.")
@@ -80,7 +81,7 @@ def quantize(
 
     walk = Walk(decoder, threads)
     length = min(SEQUENCE_TOKENS, decoder.context)
-    settings: dict[str, Any] = {"threads": threads, "context": length}
+    settings: dict[str, Any] = {"device": "cpu", "threads": threads, "context": length}
     with load(model, revision=revision, cache_tokens=AT_ONCE * length, **settings) as writer:
         sequences, held_out = calibration_sequences(writer, recipe, text, progress)
     with threadpool_limits(walk.threads, "blas"):
@@ -126,6 +127,7 @@ def _accept(config: Mapping[str, Any]) -> None:
 def _origin(source: Checkpoint) -> dict[str, str | None]:
     """What opens the same weights from any working folder, even after a repo's branch moves."""
     if os.path.lexists(path := os.path.expanduser(source.name)):  # noqa: PTH111
-        return {"name": str(Path(path).resolve()), "revision": None}
+        # The file itself may be a link, whose name leads to its other parts.
+        return {"name": str(Path(path).parent.resolve() / Path(path).name), "revision": None}
     parts = source.folder.parts
     return {"name": source.name, "revision": parts[len(parts) - parts[::-1].index("snapshots")]}

@@ -72,13 +72,14 @@ def rotate(
         for make in (rotation.signs, rotation.inner_matrix, rotation.outer_matrix)
     )
     is_rough = out.dtype == torch.bfloat16
-    together = 64 if len(x) > 16 and units > 16 else 16
+    together = 32 if is_rough and len(x) > 16 and units > 16 else 16
     launcher.run(
         _rotate,
         [len(x), triton.cdiv(triton.cdiv(out.shape[1], ROTATION_UNIT), together)],
         *(x, scaling.norm, scaling.channels, signs, inner, outer, out, scaling.eps),
         *(int(scaling.share), x.shape[1], out.shape[1], units, by_step, undoes, together),
         "tf32" if is_rough else "tf32x3",
+        num_warps=8,
         num_stages=2,
     )
 

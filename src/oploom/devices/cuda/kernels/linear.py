@@ -82,6 +82,7 @@ class Layer:
             *(shape, layout, tiling.columns, tiling.depth),
             max(1, min(tiling.depth // (STEP.value if layout else 1) // (32 * tiling.warps), 4)),
             num_warps=tiling.warps,
+            maxnreg=255 if layout else None,
         )
 
     def _some_rows(self, shape: Shape, layout: Layout | None) -> None:
@@ -96,6 +97,7 @@ class Layer:
             *(tiling.rows, tiling.columns, tiling.depth),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            maxnreg=255,  # Shared memory limits the programs anyway.
         )
         if partials is not None:
             self._finish(partials, ends, shape)

@@ -26,12 +26,14 @@ def for_one_row(depth: int, layout: Layout | None) -> Tiling:
     if layout is None:
         return Tiling(1, 4, min(whole, 1024), 4)
     # Each step of x that a thread loads serves four rows, whose words must fit in its registers.
-    return Tiling(1, 4, min(whole, 4096 if layout.row_bytes < 0.6 * depth else 2048), 1)
+    is_light = layout.row_bytes < 0.6 * depth and not layout.has_table
+    return Tiling(1, 4, min(whole, 4096 if is_light else 2048), 1)
 
 
 def for_some_rows(gpu: Gpu, rows: int, columns: int, depth: int, element_bytes: int) -> Tiling:
     """Shares of the depth make up for too few tiles, until each processor has two programs."""
-    height, width, length = min(max(16, triton.next_power_of_2(rows)), 64), 64, 256 // element_bytes
+    height, width = min(max(16, triton.next_power_of_2(rows)), 64), 64
+    length = 128 if element_bytes == 2 else 16  # Exact float32 has no tensor cores.
     tiles = -(-columns // width) * -(-rows // height)
     shares = max(1, min(2 * gpu.processors // tiles, depth // (4 * length), 8))
     return Tiling(height, width, length, 4, 3, shares)
