@@ -100,9 +100,15 @@ class PackedStep:
 
     def factor(self, which: int, group: int) -> Value:
         base = self.strip.base(self.span, self.step, which).load()
-        if not self.strip.encoding.multipliers:
+        if not self.strip.encoding.multipliers or (which == 0 and self.strip.products.is_paired):
             return base
-        return base * self.strip.multipliers(self.span, self.step, which, group).load().to(F32)
+        return base * self._multiplier(which, group).to(F32)
+
+    def multipliers(self) -> Value:
+        return self._multiplier(0, 0) & 0xFFFF | self._multiplier(0, 1) << 16
+
+    def _multiplier(self, which: int, group: int) -> Value:
+        return self.strip.multipliers(self.span, self.step, which, group).load().to(I32)
 
 
 @dataclass(frozen=True)
@@ -123,6 +129,8 @@ class UnpackedStep:
             for which in range(len(self.strip.encoding.factors))
             for group in range(self.strip.groups)
         ]
+        if self.strip.products.is_paired:
+            values[QUADS + 1] = packed.multipliers()  # In place of a second scale.
         for index, value in enumerate(values):
             self._vector(index).store(0, value)
 
@@ -131,6 +139,9 @@ class UnpackedStep:
 
     def factor(self, which: int, group: int) -> Value:
         return self._vector(QUADS + which * self.strip.groups + group).view(F32).load()
+
+    def multipliers(self) -> Value:
+        return self._vector(QUADS + 1).load()
 
     def _vector(self, index: int) -> Pointer:
         return self.span.view(I32) + (self.step * self.vectors(self.strip) + index) * LANES
@@ -176,7 +187,10 @@ class PackBlocks(Kernel):
             for group, multiplier in enumerate(factor.multipliers):
                 strip.multipliers(span, at, which, group)[lane] = multiplier
         moved = strip.products.offset - numbers.zero if numbers.bits == 8 else 0
-        quads, words = (step.codes + moved).view(U32), [constant(0, U32)] * numbers.bits
+        quads, words = (
+            strip.products.in_order(step.codes + moved).view(U32),
+            [constant(0, U32)] * numbers.bits,
+        )
         for quad in range(QUADS):
             for vector, shift, low, mask in strip.places(quad):
                 words[vector] |= (quads[quad] >> low & mask) << shift

@@ -55,6 +55,9 @@ class Columns(Protocol):
     def factor(self, which: int, group: int) -> Value:
         """Each column's scale (0) or minimum (1)."""
 
+    def multipliers(self) -> Value:
+        """For `is_paired`, both groups' multipliers as int16. The scale then leaves them out."""
+
 
 @dataclass(frozen=True)
 class Groups(Products):
@@ -72,6 +75,21 @@ class Groups(Products):
         return bool(self.encoding.table) or self.encoding.codes.bits == 8
 
     @property
+    def is_paired(self) -> bool:
+        """Whether a step's two groups share each word, so that each has one of a sum's int16."""
+        return self.byte_pairs and self.encoding.group < STEP
+
+    def in_order(self, x: Value) -> Value:
+        """A step's elements as they are multiplied."""
+        places = [i // 4 * 2 + i % 2 + i // 2 % 2 * STEP // 2 for i in range(STEP)]
+        return x[places] if self.is_paired else x
+
+    @property
+    def scales(self) -> int:
+        """How many times a step's sums are scaled."""
+        return 1 if self.is_paired else STEP // self.encoding.group
+
+    @property
     def offset(self) -> int:
         """What the bytes that are multiplied exceed the weights' values by."""
         return 128 * (not self.signed_bytes) if self.is_wide else self.encoding.codes.zero
@@ -79,7 +97,7 @@ class Groups(Products):
     @property
     def run(self) -> int:
         """The quads in an integer sum. Each of its two int16 takes two products of a quad."""
-        return QUADS // 2 if self.byte_pairs and self.is_wide else self.encoding.group // WORD_BYTES
+        return QUADS // (2 if self.byte_pairs and self.is_wide else self.scales)
 
     def row_bytes(self, length: int) -> int:
         return length // STEP * STEP_BYTES
@@ -106,19 +124,21 @@ class Groups(Products):
     def _accumulate(
         self, target: Target, rows: list[Pointer], strips: Sequence[Columns], totals: Pointer
     ) -> None:
-        per_group = self.encoding.group // WORD_BYTES
-        for group, first in enumerate(range(0, QUADS, per_group)):
-            starts = range(first, first + per_group, self.run)
+        for part, first in enumerate(range(0, QUADS, QUADS // self.scales)):
+            starts = range(first, first + QUADS // self.scales, self.run)
             runs = [self._sums(target, rows, strips, start) for start in starts]
-            scales = [strip.factor(0, group) for strip in strips]
-            minima = [strip.factor(1, group) for strip in strips if self.encoding.minimum]
-            for r, row in enumerate(rows):
-                extras = (row + STEP).view(F32)
-                for s, scale in enumerate(scales):
-                    sums = reduce(Value.__add__, (self._widen(target, run[r][s]) for run in runs))
-                    cell = totals + (r * PANEL + s * LANES)
-                    total = fma(sums.to(F32), scale * extras[0], cell.load())
-                    cell.store(0, fma(minima[s], extras[1 + group], total) if minima else total)
+            groups = range(2) if self.is_paired else [part]
+            for s, strip in enumerate(strips):
+                scale, ones = strip.factor(0, part), constant(0x00010001, I32, LANES)
+                multipliers = strip.multipliers() if self.is_paired else ones
+                minima = {g: strip.factor(1, g) for g in groups if self.encoding.minimum}
+                for r, row in enumerate(rows):
+                    extras, cell = (row + STEP).view(F32), totals + (r * PANEL + s * LANES)
+                    wide = (self._widen(target, run[r][s], multipliers) for run in runs)
+                    total = fma(reduce(Value.__add__, wide).to(F32), scale * extras[0], cell.load())
+                    for group, minimum in minima.items():
+                        total = fma(minimum, extras[1 + group], total)
+                    cell.store(0, total)
 
     def _sums(
         self, target: Target, rows: list[Pointer], strips: Sequence[Columns], first: int
@@ -141,22 +161,23 @@ class Groups(Products):
         pairs = target.settle(target.pair_products(column, word.splat(LANES)))
         return target.settle(total.view(I16) + pairs).view(I32)
 
-    def _widen(self, target: Target, sums: Value) -> Value:
-        if not self.byte_pairs:
-            return sums
-        return target.dot_shorts(constant(0, I32, LANES), sums, constant(0x00010001, I32, LANES))
+    def _widen(self, target: Target, sums: Value, multipliers: Value) -> Value:
+        zeros = constant(0, I32, LANES)
+        return target.dot_shorts(zeros, sums, multipliers) if self.byte_pairs else sums
 
     def quantize(self, values: Pointer, length: Index, gain: float, record: Pointer) -> None:
         """Write a row of activations, which are `gain` times too large."""
         with loop(length // STEP) as step:
-            x, out = values.load(step * STEP, STEP, STEP), record + step * STEP_BYTES
+            x, out = self.in_order(values.load(step * STEP, STEP, STEP)), record + step * STEP_BYTES
             scale = self._reach(x) * (1 / _LARGEST_CODE)
             codes = scale_to_int(x, reciprocal_or_zero(scale))
             out.view(I8).store(0, codes.to(I8))
             extras = out + STEP
             extras.view(F32)[0] = scale = scale * (1 / gain)
             for i, halves in enumerate(self._halves(codes)):
-                if self.encoding.minimum:
+                if self.encoding.minimum and self.is_paired:
+                    extras.view(F32).store(1, halves.to(F32) * scale)
+                elif self.encoding.minimum:
                     extras.view(F32)[1 + i] = sum_lanes(halves).to(F32) * scale
                 elif self.byte_pairs:
                     extras.view(I16).store(2 + 2 * i, (halves * -self.offset).to(I16))
