@@ -87,7 +87,9 @@ def time_models(options: argparse.Namespace, limits: Any) -> Iterator[Figure]:
                     share = share_of_limit(engine.runner, MODELS[name], work, seconds, limits)
                     yield Figure(name, quant, str(work), work.total_tokens / seconds, share)
     if "1B" in options.models and "transformers" not in options.skip:
-        peer = CompiledTransformers(LLAMA_1B, device.gpu.place, DECODE.tokens + WARM_UP_TOKENS)
+        peer = CompiledTransformers(
+            MODELS["1B"], device.gpu.place, DECODE.tokens + 2 * WARM_UP_TOKENS
+        )
         yield Figure("1B", PEER, str(DECODE), DECODE.tokens / seconds_of(peer, DECODE), None)
 
 
@@ -113,9 +115,8 @@ def main() -> None:
 
     from oploom.devices.cuda.limits import measure_limits
 
-    card = torch.cuda.get_device_name(gpu.place)
     results: dict[str, Any] = {
-        "card": card,
+        "card": gpu.name,
         "torch": torch.__version__,
         "triton": triton.__version__,
     }
@@ -135,7 +136,8 @@ def main() -> None:
         figures.append(figure)
         record(limits=asdict(limits), figures=[*map(asdict, figures)])
 
-    print(f"{card}: {limits.read_gb_per_s:,.0f} GB/s, {limits.bfloat16_gops / 1e3:,.0f} TFLOPS\n")
+    peak = limits.bfloat16_gops / 1e3
+    print(f"{gpu.name}: {limits.read_gb_per_s:,.0f} GB/s, {peak:,.0f} TFLOPS\n")
     print(report(figures))
 
 

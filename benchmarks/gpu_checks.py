@@ -30,7 +30,7 @@ def conformance() -> dict[str, str]:
     names, context = [*MODELS, *testing.OPERATORS, PAGED], multiprocessing.get_context("spawn")
     # Compiling takes nearly all of the time, so several processes share it.
     with ProcessPoolExecutor(min(default_threads(), 12), context) as pool:
-        return dict(zip(names, pool.map(_fault, names), strict=True))
+        return dict(zip(names, pool.map(fault_of, names), strict=True))
 
 
 def check_model(quant: str, config: dict[str, Any] = TWO_LAYERS) -> None:
@@ -61,7 +61,7 @@ def _logits(checkpoint: Any, device: str, quant: str) -> list[np.ndarray]:
     return results
 
 
-def _fault(name: str) -> str:
+def fault_of(name: str) -> str:
     try:
         if name in MODELS:
             check_model(MODELS[name])

@@ -129,7 +129,7 @@ class _Segment:
 def _arrays_of(contexts):
     slots = {slot for context in contexts for slot in (*context.inputs, *context.outputs)}
     tensors = [Tensor(s.value) if isinstance(s.value, np.ndarray) else s.value for s in slots]
-    return [each._bytes() for each in tensors if isinstance(each, Tensor)]
+    return [each.host_bytes() for each in tensors if isinstance(each, Tensor)]
 
 
 class _Image:

@@ -55,12 +55,12 @@ class Batcher:
     def step(self) -> None:
         ahead, self._ahead = self._ahead, None
         if ahead and (replies := [j for j in ahead[0] if isinstance(j, Reply) and not j.is_done]):
+            self._counts.steps += 1
             # It is too late for guesses. If some are worth making, the next step waits for them.
             self._run(*ahead, may_run_ahead=not self._speculator.guess(replies))
             chunks = ahead[0]
         else:
             chunks = self._schedule_and_run()
-        self._counts.steps += 1
         for job in chunks:
             if job.results:
                 job.notify()
@@ -81,6 +81,7 @@ class Batcher:
         for reply in replies:
             if reply.constraint or reply in guesses:
                 self._extend(reply, guesses.get(reply, []), chunks)
+        self._counts.steps += 1
         self._run(chunks, may_run_ahead=is_decoding and not guesses)
         if is_decoding:
             rows = sum(len(chunk.tokens) for chunk in chunks.values())

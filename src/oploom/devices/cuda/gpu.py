@@ -27,6 +27,7 @@ Work = Callable[[], None]
 class Gpu:
     """The interpreter's card: host memory, and work that is done when its call returns."""
 
+    name = "Triton's interpreter"
     place = torch.device("cpu")
     capability = OLDEST_CAPABILITY
     processors = 4
@@ -87,6 +88,7 @@ class RealGpu(Gpu):
         if self.capability < OLDEST_CAPABILITY:
             raise DeviceError(f"The {card.name} is too old: oploom needs compute capability 8.0.")
         self.processors, self.total_bytes = card.multi_processor_count, card.total_memory
+        self.name = card.name
         self.shared_bytes = card.shared_memory_per_block_optin
         self._stream, self._capturing = (torch.cuda.Stream(self.place) for _ in range(2))
         self._capture_lock = threading.Lock()
