@@ -1,8 +1,12 @@
 """Fixtures that every test may use."""
 
 import os
+import sys
 
 import pytest
+
+# Triton is built for Linux only.
+collect_ignore = [] if sys.platform == "linux" else ["cuda", "benchmarks/test_gpu.py"]
 
 # Both are read once, so they are set before any test. Hiding GPUs keeps "auto" on the CPU.
 if not os.environ.get("OPLOOM_TEST_GPU"):

@@ -33,7 +33,7 @@ def for_one_row(depth: int, layout: Layout | None) -> Tiling:
 def for_some_rows(gpu: Gpu, rows: int, columns: int, depth: int, element_bytes: int) -> Tiling:
     """Shares of the depth make up for too few tiles, until each processor has two programs."""
     height, width = min(max(16, triton.next_power_of_2(rows)), 64), 64
-    length = 128 if element_bytes == 2 else 16  # Exact float32 has no tensor cores.
+    length, warps = (128, 4) if element_bytes == 2 else (16, 8)  # float32 has no tensor cores.
     tiles = -(-columns // width) * -(-rows // height)
     shares = max(1, min(2 * gpu.processors // tiles, depth // (4 * length), 8))
-    return Tiling(height, width, length, 4, 3, shares)
+    return Tiling(height, width, length, warps, 3, shares)
