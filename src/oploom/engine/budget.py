@@ -55,9 +55,11 @@ class Demand:
 
     def room(self) -> int:
         """The pages that fit beside the weights."""
-        # Half of a limited address space is left for the threads' stacks and heaps.
-        on_host = min(available_memory(), address_space_left() // 2)
-        available = on_host if self.free is None else max(self.free, 0)
+        if self.free is None:
+            # Half of a limited address space is left for the threads' stacks and heaps.
+            available = min(available_memory(), address_space_left() // 2)
+        else:
+            available = max(self.free, 0)
         needed = self.weight_bytes + OVERHEAD_BYTES
         if available < needed + max(self.page_bytes, 1):
             remedy = "" if self.free is None else ', quant="int4" or a device map'

@@ -1,11 +1,29 @@
 """Passes that keep quantized weights from being decoded whole."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from oploom.graph.program import Node, Program, Uses
+from oploom.graph.program import Node, Program, Uses, Value
 from oploom.ops import Embedding, GatherRows
 from oploom.ops.encoded import DecodeBlocks, WidenBlocks
 from oploom.tensor.encodings import WIDER
+
+
+@dataclass(frozen=True, slots=True)
+class StoredBlocks:
+    """The bytes of each of a layer's weights, and the channels that they share, if any."""
+
+    encoding: str
+    data: list[Value]
+    channels: list[Value]
+
+
+def stored_blocks(weights: Sequence[Value]) -> StoredBlocks | None:
+    """What a kernel may read in place of these weights. Fusion joins only those stored alike."""
+    decoders = [weight.decoded_by for weight in weights if weight.decoded_by]
+    if not decoders or not isinstance(op := decoders[0].op, DecodeBlocks):
+        return None
+    return StoredBlocks(op.encoding, [each.inputs[0] for each in decoders], decoders[0].inputs[1:])
 
 
 def decode_late(program: Program) -> None:

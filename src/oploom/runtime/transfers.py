@@ -33,8 +33,9 @@ _MOVER = _Mover()
 def _mover(node: Node) -> Device:
     """A device that lists Transfer takes its copies from the host as part of its own work."""
     source, target = node.inputs[0].home, node.outputs[0].home
-    is_upload = source is None and isinstance(target, Device) and target.implementation(node.op)
-    return target if is_upload and isinstance(target, Device) else _MOVER
+    if source is None and isinstance(target, Device) and target.implementation(node.op):
+        return target
+    return _MOVER
 
 
 def insert_transfers(

@@ -10,6 +10,7 @@ from oploom.devices.cuda.kernels.block_layout import Layout
 from oploom.devices.cuda.kernels.linear import Layer
 from oploom.devices.cuda.launching import Launcher, one_by_one
 from oploom.graph import Node, Value
+from oploom.graph.blocks import stored_blocks
 from oploom.ops import Operator
 from oploom.ops.encoded import DecodeBlocks, has_description
 from oploom.ops.fused import FusedLinear, as_fused
@@ -55,13 +56,12 @@ def _lower(node: Node, quant: str) -> list[Node]:
     op = as_fused(node.op, len(node.inputs))
     roles = op.roles(node.inputs)
     first, channels, shared = roles.weights[0], list[Value](), list[Value]()
-    decoder = first.decoded_by and first.decoded_by.op
-    stored = decoder.encoding if isinstance(decoder, DecodeBlocks) else None
-    if not first.is_constant or not (encoding := choose_encoding(quant, stored)):
+    stored = stored_blocks(roles.weights)
+    encoding = choose_encoding(quant, stored.encoding if stored else None)
+    if not first.is_constant or not encoding:
         return [node]
-    if encoding.name == stored:
-        inputs = [weight.decoded_by.inputs for weight in roles.weights if weight.decoded_by]
-        sources, channels = [each[0] for each in inputs], inputs[0][1:]
+    if stored and stored.encoding == encoding.name:
+        sources, channels = stored.data, stored.channels
     else:
         sources, shared = [*roles.weights], [each for each in roles.norm if each.is_constant]
     repack = Repack(encoding, first.type.shape[1])

@@ -15,7 +15,7 @@ from oploom.devices.cpu.lowering.base import Lowering, Settings, flat
 from oploom.devices.cpu.lowering.copies import split
 from oploom.devices.cpu.lowering.products import product
 from oploom.graph import Node, Value
-from oploom.ops.encoded import DecodeBlocks
+from oploom.graph.blocks import stored_blocks
 from oploom.ops.fused import as_fused
 from oploom.tensor import BFLOAT16, TensorType
 from oploom.tensor.encodings import ENCODINGS, WIDER
@@ -51,12 +51,8 @@ def _linear(node: Node, settings: Settings) -> list[Node]:
         return [product(ops.MatMulTransB(), node)]
     op, nodes = as_fused(node.op, len(node.inputs)), list[Node]()
     roles = op.roles(node.inputs)
-    weights, biases, norm, first = (
-        [*roles.weights],
-        [*roles.biases],
-        [*roles.norm],
-        roles.weights[0],
-    )
+    weights, biases, norm = [*roles.weights], [*roles.biases], [*roles.norm]
+    first, stored = weights[0], stored_blocks(weights)
 
     def add(kernel: ops.Operator, *inputs: Value) -> Value:
         nodes.append(Node.infer(node.name, kernel, inputs))
@@ -64,13 +60,10 @@ def _linear(node: Node, settings: Settings) -> list[Node]:
 
     if not first.is_constant:
         settings = replace(settings, quant="none")
-    decoder = first.decoded_by and first.decoded_by.op
-    encoding = decoder.encoding if isinstance(decoder, DecodeBlocks) else None
-    strip, channels = choose_strip(settings, first.type, encoding, op.biased), list[Value]()
-    is_as_stored = encoding is not None and isinstance(strip, BlockStrip)
-    if is_as_stored:
-        stored = [weight.decoded_by.inputs for weight in weights if weight.decoded_by]
-        weights, channels = [inputs[0] for inputs in stored], stored[0][1:]
+    strip = choose_strip(settings, first.type, stored.encoding if stored else None, op.biased)
+    is_as_stored, channels = stored is not None and isinstance(strip, BlockStrip), list[Value]()
+    if stored and is_as_stored:
+        weights, channels = stored.data, stored.channels
     if op.gated and op.parts == 1:
         halves = [half for whole in [*weights, *biases] for half in _halves(whole)]
         nodes += [split(half.op, half) for half in halves]
